@@ -1,0 +1,1 @@
+"""Checkpoint files: headers, inspection, synthetic weights and pre-sharded export."""

@@ -1,0 +1,1 @@
+"""Weight formats. Each describes its stored tensors; `layers.loading` cuts them all the same way."""

@@ -1,0 +1,192 @@
+"""The one loader: it cuts any `StoredTensor` by any `Geometry`.
+
+It uses only views, `expand` and `copy_`, so that running it on meta tensors shows exactly what it would copy. Tensors
+may have leading axes, such as a run of experts, which are carried along.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from layers.cuts import Box, Cut, Geometry, ceil_div
+from layers.errors import BlockCut, LoadError, ShardError
+from layers.formats.stored import Along, Shape, StoredTensor
+
+
+class _Run(NamedTuple):
+    """`count` source entries from `source`, each written `repeat` times from `target`."""
+
+    source: int
+    target: int
+    count: int
+    repeat: int = 1
+
+
+def _cuts(dim: Along, geometry: Geometry) -> tuple[Cut, ...]:
+    cuts = geometry.parts if dim.axis == "output" else (geometry.input,)
+    return tuple(Cut.whole(cut.total) for cut in cuts) if dim.whole else cuts
+
+
+def _on_disk(dim: Along, elements: int) -> int:
+    return ceil_div(elements, dim.per) * dim.stored
+
+
+def _held(dim: Along, elements: int) -> int:
+    return ceil_div(elements, dim.per // dim.repeat) * dim.stored
+
+
+def _disk_dims(stored: StoredTensor, geometry: Geometry, part: int | None) -> Shape:
+    if part is not None:
+        geometry = Geometry((geometry.parts[part],), geometry.input)
+    return tuple(
+        dim if isinstance(dim, int) else sum(_on_disk(dim, cut.total) for cut in _cuts(dim, geometry))
+        for dim in stored.dims
+    )
+
+
+def _held_dims(stored: StoredTensor, geometry: Geometry) -> Shape:
+    dims = tuple(
+        dim if isinstance(dim, int) else sum(_held(dim, cut.size) for cut in _cuts(dim, geometry))
+        for dim in stored.dims
+    )
+    return (len(geometry.parts), *dims) if stored.fusing == "slot" else dims
+
+
+def disk_shape(stored: StoredTensor, geometry: Geometry, part: int | None = None) -> Shape:
+    """The checkpoint's shape for one part, or for all of them fused."""
+    dims = _disk_dims(stored, geometry, part)
+    return stored.on_disk(dims) if stored.on_disk else dims
+
+
+def held_shape(stored: StoredTensor, geometry: Geometry) -> Shape:
+    """The shape of the rank's parameter."""
+    dims = _held_dims(stored, geometry)
+    if stored.fusing == "slot" and stored.dims == (1,):
+        return dims[:1]
+    return stored.in_memory(dims) if stored.in_memory else dims
+
+
+def check_alignment(stored: StoredTensor, geometry: Geometry, layer: str) -> None:
+    """Refuse a cut, or a joint between fused parts, that falls inside one stored entry."""
+    for dim in stored.dims:
+        if isinstance(dim, int) or dim.whole or dim.per == dim.repeat:
+            continue
+        block, cuts = dim.per // dim.repeat, _cuts(dim, geometry)
+        for index, cut in enumerate(cuts):
+            if (cut.size % block or cut.start % block) and (cut.is_split or index < len(cuts) - 1):
+                raise ShardError(
+                    f"{layer}: {dim.axis} width {cut.total} leaves {cut.size} on each rank, "
+                    f"which is not a multiple of the {dim.unit} of {block}",
+                    BlockCut(layer, dim.axis, cut.total, cut.size, block, dim.unit),
+                )
+
+
+def _runs(dim: Along, cut: Cut, source: int, target: int) -> list[_Run]:
+    """Where `cut` lies in a stored dimension that has its part at `source`, and goes in one that has it at `target`."""
+    if dim.repeat == 1:
+        return [_Run(source + cut.start // dim.per * dim.stored, target, _held(dim, cut.length))] if cut.length else []
+    # On a finer grid, the first and last stored entry may be needed fewer times than those between.
+    runs, first = [], cut.start // (dim.per // dim.repeat)
+    position, stop = first, first + _held(dim, cut.length)
+    while position < stop:
+        entry, used = divmod(position, dim.repeat)
+        repeat = min(dim.repeat - used, stop - position)
+        count = (stop - position) // repeat if repeat == dim.repeat else 1
+        runs.append(_Run(source + entry, target + position - first, count, repeat))
+        position += count * repeat
+    return runs
+
+
+def _part_runs(dim: Along, geometry: Geometry, part: int | None) -> list[_Run]:
+    runs, source, target = [], 0, 0
+    for index, cut in enumerate(_cuts(dim, geometry)):
+        if part is None or dim.axis == "input":
+            runs += _runs(dim, cut, source, target)
+        elif index == part:
+            runs += _runs(dim, cut, 0, target)
+        source += _on_disk(dim, cut.total)
+        target += _held(dim, cut.size)
+    return runs
+
+
+def _viewed(tensor: Tensor, shape: Shape) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.view(shape)
+
+
+def load(
+    stored: StoredTensor, geometry: Geometry, param: Tensor, loaded: Tensor, part: int | None = None, leading: int = 0
+) -> None:
+    """Copy this rank's share of `loaded`, which holds one part or all of them, into `param`."""
+    lead = tuple(param.shape[:leading])
+    expected, found = (*lead, *disk_shape(stored, geometry, part)), tuple(loaded.shape)
+    # Writers disagree on whether a scalar is 0-d.
+    if found != expected and not (prod(found) == prod(expected) == 1):
+        raise LoadError(f"{stored.checkpoint_name} has shape {list(found)}, where {list(expected)} is expected")
+    disk_dims = _disk_dims(stored, geometry, part)
+    source = _viewed(loaded, (*lead, *disk_dims))
+    target = _viewed(param, (*lead, *_held_dims(stored, geometry)))
+    slots = [target]
+    if stored.fusing == "slot":
+        slots = [target.select(leading, index) for index in (range(len(geometry.parts)) if part is None else [part])]
+
+    runs = [[_Run(0, 0, dim)] if isinstance(dim, int) else _part_runs(dim, geometry, part) for dim in stored.dims]
+    for slot, piece in product(slots, product(*runs)):
+        _copy(slot, source, piece, leading)
+
+
+def _copy(target: Tensor, source: Tensor, piece: tuple[_Run, ...], leading: int) -> None:
+    target_shape, source_shape = target.shape, source.shape
+    # From the last dimension, because a repeat adds one.
+    for axis, run in reversed(list(enumerate(piece, leading))):
+        if run.count != source_shape[axis]:
+            source = source.narrow(axis, run.source, run.count)
+        if run.count * run.repeat != target_shape[axis]:
+            target = target.narrow(axis, run.target, run.count * run.repeat)
+        if run.repeat > 1:
+            target = target.unflatten(axis, (run.count, run.repeat))
+            source = source.unsqueeze(axis + 1)
+    target.copy_(source.expand_as(target) if any(run.repeat > 1 for run in piece) else source)
+
+
+def part_view(stored: StoredTensor, geometry: Geometry, param: Tensor, part: int) -> Tensor:
+    """One part's share of a parameter, in the shape of `stored.dims`."""
+    view = _viewed(param, _held_dims(stored, geometry))
+    if stored.fusing == "slot":
+        return view[part]
+    for axis, dim in enumerate(stored.dims):
+        if isinstance(dim, Along) and dim.axis == "output":
+            view = view.split([_held(dim, cut.size) for cut in _cuts(dim, geometry)], axis)[part]
+    return view
+
+
+def padding(stored: StoredTensor, geometry: Geometry) -> list[Box]:
+    """The disjoint boxes of the parameter that no checkpoint tensor fills."""
+    if all(cut.length == cut.size for cut in (*geometry.parts, geometry.input)):
+        return []
+    spans: list[list[tuple[int, int, bool]]] = [[(0, len(geometry.parts), True)]] if stored.fusing == "slot" else []
+    for dim in stored.dims:
+        if isinstance(dim, int):
+            spans.append([(0, dim, True)])
+            continue
+        spans.append([])
+        offset = 0
+        for cut in _cuts(dim, geometry):
+            filled, end = offset + _held(dim, cut.length), offset + _held(dim, cut.size)
+            spans[-1] += [span for span in ((offset, filled, True), (filled, end, False)) if span[0] < span[1]]
+            offset = end
+    boxes = [tuple(span[:2] for span in piece) for piece in product(*spans) if not all(span[2] for span in piece)]
+    dims, shape = _held_dims(stored, geometry), held_shape(stored, geometry)
+    return boxes if dims == shape else [_merged(box, dims, shape) for box in boxes]
+
+
+def _merged(box: Box, dims: Shape, shape: Shape) -> Box:
+    """`box` in a parameter whose last dimension merges the last several of `dims`."""
+    last = len(shape) - 1
+    inner = prod(dims[last + 1 :])
+    if shape != (*dims[:last], dims[last] * inner) or box[last + 1 :] != tuple((0, size) for size in dims[last + 1 :]):
+        raise ShardError("a flat-packed weight cannot be padded")
+    return (*box[:last], (box[last][0] * inner, box[last][1] * inner))

@@ -1,0 +1,1 @@
+"""Rank groups and the collectives between them."""

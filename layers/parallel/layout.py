@@ -1,0 +1,65 @@
+"""How ranks are arranged, and which of them work together."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from layers.errors import ShardError
+
+# attention: one replica's tp ranks. stage: all tp·dp ranks of a pipeline stage. replicas: the same tp rank of each
+# replica. expert_tensor: the ranks that split one expert. expert: one rank of each expert group. context: the ranks
+# that share out one KV head's tokens. pipeline: the same place in each stage. alone: this rank.
+Scope = Literal["attention", "stage", "replicas", "expert_tensor", "expert", "context", "pipeline", "alone"]
+
+
+@dataclass(frozen=True, order=True)
+class Layout:
+    """Rank = (stage·dp + dp_rank)·tp + tp_rank."""
+
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    ep: int = 1
+    dcp: int = 1
+
+    @property
+    def stage_size(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def world_size(self) -> int:
+        return self.stage_size * self.pp
+
+    def check(self) -> None:
+        if self.stage_size % self.ep:
+            raise ShardError(f"ep {self.ep} does not divide the {self.stage_size} ranks of a stage (tp × dp)")
+        if self.tp % self.dcp:
+            raise ShardError(f"dcp {self.dcp} does not divide tp {self.tp}")
+
+    def members(self, scope: Scope, rank: int) -> range:
+        """The ranks of `rank`'s group, in group order."""
+        expert_tensor = self.stage_size // self.ep
+        size, stride = {
+            "attention": (self.tp, 1),
+            "stage": (self.stage_size, 1),
+            "replicas": (self.dp, self.tp),
+            "expert_tensor": (expert_tensor, 1),
+            "expert": (self.ep, expert_tensor),
+            "context": (self.dcp, 1),
+            "pipeline": (self.pp, self.stage_size),
+            "alone": (1, 1),
+        }[scope]
+        first = rank - rank // stride % size * stride
+        return range(first, first + size * stride, stride)
+
+    def index(self, scope: Scope, rank: int) -> int:
+        """`rank`'s place in its group: the stage for "pipeline", the replica for "replicas", and so on."""
+        return self.members(scope, rank).index(rank)
+
+    def to_dict(self) -> dict[str, int]:
+        return {name: size for name, size in asdict(self).items() if name != "dcp" or size > 1}
+
+    def __str__(self) -> str:
+        sizes = {"tp": self.tp, "dp": self.dp, "ep": self.ep, "pp": self.pp, "dcp": self.dcp}
+        return " · ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp")

@@ -1,0 +1,13 @@
+"""Limits on input. Each lies above anything real, so that a slip or a damaged file is refused at once."""
+
+MIB = 2**20
+
+MAX_CONFIG_BYTES = 16 * MIB  # real configs reach 4 MB
+MAX_NESTING = 32
+MAX_LAYERS = 4096
+MAX_EXPERTS = 16384
+MAX_RANKS = 4096
+
+MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+MAX_INDEX_BYTES = 128 * MIB
+MAX_TENSOR_AXES = 16

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from planner.config.presets import preset_for_hub_id
 from planner.errors import InputError
@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 15
 
 
 class HubUnreachable(InputError):
-    """No answer came from the Hub, so a cached copy may stand in."""
+    """No usable answer came from the Hub, so a cached copy may stand in."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,29 @@ class HubFiles:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        from huggingface_hub import HfApi
-        from huggingface_hub.hf_api import RepoFile
+        """HfApi.list_repo_tree would retry for 23 seconds before it reported being offline or rate-limited."""
+        from huggingface_hub import constants, get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
         address = self.address
+        tree = f"{quote(address.revision or 'main', safe='')}/{quote(address.folder)}".rstrip("/")
+        url = f"{constants.ENDPOINT}/api/models/{address.repo_id}/tree/{tree}"
+        sizes = {}
         with hub_errors(address, self.public):
-            entries = HfApi().list_repo_tree(
-                address.repo_id, address.folder or None, revision=address.revision, token=self._token
-            )
-            return {entry.path.rpartition("/")[2]: entry.size for entry in entries if isinstance(entry, RepoFile)}
+            validate_repo_id(address.repo_id)
+            headers = build_hf_headers(token=self._token)
+            while url:
+                response = get_session().get(url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS)
+                hf_raise_for_status(response)
+                try:
+                    files = [entry for entry in response.json() if entry["type"] == "file"]
+                    sizes |= {entry["path"].rpartition("/")[2]: int(entry["size"]) for entry in files}
+                except (ValueError, TypeError, KeyError):
+                    raise HubUnreachable(
+                        f"The answer for {address.repo_id} is not the Hub's. Check your proxy and HF_ENDPOINT."
+                    ) from None
+                url = response.links.get("next", {}).get("url", "")
+        return sizes
 
     def size(self, name: str) -> int | None:
         return self.sizes.get(name)
@@ -152,7 +166,7 @@ def _explain(error: BaseException, address: HubAddress, public: bool) -> InputEr
             f"{repo} was not found on the Hub{local}. Check the spelling. If it is private, {log_in}{instead}."
         )
     if status == 429:
-        return InputError(
+        return HubUnreachable(
             f"The Hub has rate-limited this address (HTTP 429). Try again in a few minutes, or {instead}."
         )
     if status in (401, 403):

@@ -81,7 +81,8 @@ def read_uploads(files: Mapping[str, bytes]) -> ModelSource:
         raise InputError(" ".join(map(str, refusals)) or "Upload the model's config.json.")
     if len(configs) > 1:
         raise InputError(f"Upload one model's config at a time, not {' and '.join(configs)}.")
-    return ModelSource(*configs.values(), sidecars, notices=tuple(f"Ignored: {error}" for error in refusals))
+    (config,) = configs.values()
+    return ModelSource(config, sidecars, notices=tuple(f"Ignored: {error}" for error in refusals))
 
 
 def read_config_beside(files: Files, checkpoint: Checkpoint | None) -> ModelSource:

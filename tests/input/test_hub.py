@@ -1,0 +1,168 @@
+"""huggingface_hub itself, against a Hub of our own on loopback."""
+
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from planner.checkpoint.headers import open_checkpoint
+from planner.config.hub import HubAddress, parse_hub_address
+from planner.config.source import read_source
+from planner.errors import InputError
+from tests.input.samples import SECOND, TINY, write_folder, write_gguf
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append((self.path, self.headers.get("authorization")))
+        status, headers, body = 200, {}, b""
+        if hub.failure:
+            status, headers = hub.failure
+        elif "/tree/" in self.path:
+            entries = [
+                {"type": "file", "oid": "0", "path": p.name, "size": p.stat().st_size} for p in hub.folder.iterdir()
+            ]
+            body = json.dumps(entries).encode()
+        else:
+            body = (hub.folder / self.path.rpartition("/")[2]).read_bytes()
+            if hub.ranges:
+                first, last = map(int, self.headers["range"].removeprefix("bytes=").split("-"))
+                status, body = 206, body[first : last + 1]
+            hub.sent += len(body)
+        self.send_response(status)
+        for key, value in (headers | {"content-length": str(len(body))}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+def point_at(monkeypatch, port):
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+    template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.requests, server.sent = write_folder(tmp_path / "repo"), [], 0
+        server.failure, server.ranges = None, True
+        point_at(monkeypatch, server.server_port)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ("a/b.c-d", HubAddress("a/b.c-d")),
+        ("https://huggingface.co/a/b/", HubAddress("a/b")),
+        ("hf.co/a/b?library=transformers#top", HubAddress("a/b")),
+        ("https://huggingface.co/a/b/tree/main", HubAddress("a/b")),
+        ("https://huggingface.co/a/b/discussions/3", HubAddress("a/b")),
+        ("https://huggingface.co/a/b/tree/refs%2Fpr%2F1/int4", HubAddress("a/b", "refs/pr/1", "int4")),
+        ("https://huggingface.co/a/b/resolve/main/config.json?download=true", HubAddress("a/b", file="config.json")),
+        ("https://huggingface.co/a/b/blob/v2/Q4/m.gguf", HubAddress("a/b", "v2", "Q4", "m.gguf")),
+        ("a/b/c", None),
+        ("../b", None),
+    ],
+)
+def test_addresses(text, address):
+    assert parse_hub_address(text) == address
+
+
+@pytest.mark.parametrize("url", ["https://example.invalid/a/b", "https://huggingface.co/datasets/a", "hf.co/a"])
+def test_other_urls_are_refused(url):
+    with pytest.raises(InputError, match="is not"):
+        parse_hub_address(url)
+
+
+def test_config_and_sidecar_by_id_or_url(hub):
+    (hub.folder / "quantize_config.json").write_text('{"bits": 4}')
+    source = read_source("a/b")
+    assert (source.config, source.sidecars, source.name) == (TINY, {"quantize_config.json": {"bits": 4}}, "a/b")
+    assert read_source("https://huggingface.co/a/b/blob/main/config.json") == source
+    assert read_source("https://huggingface.co/a/b/tree/v2").revision == "v2"
+    assert hub.requests[-1][0] == "/a/b/resolve/v2/quantize_config.json"
+
+
+def test_headers_come_without_a_byte_of_the_weights(hub):
+    remote, local = open_checkpoint("a/b"), open_checkpoint(hub.folder)
+    assert (remote.tensors, remote.folder) == (local.tensors, None)
+    all_but_weights = sum(path.stat().st_size for path in hub.folder.glob("model*"))
+    assert hub.sent == all_but_weights - sum(tensor.nbytes for tensor in local.tensors.values())
+
+
+def test_a_mirror_that_ignores_ranges(hub):
+    hub.ranges = False
+    assert open_checkpoint("a/b").tensors == open_checkpoint(hub.folder).tensors
+
+
+def test_a_missing_remote_file(hub):
+    (hub.folder / SECOND).unlink()
+    assert [problem.kind for problem in open_checkpoint("a/b").problems] == ["missing-file"]
+
+
+def test_a_gguf_repository(hub, tmp_path):
+    hub.folder = tmp_path / "gguf"
+    hub.folder.mkdir()
+    assert read_source(write_gguf(hub.folder / "m.gguf")).config == read_source("a/b").config
+
+
+@pytest.mark.parametrize("read", [read_source, open_checkpoint])
+def test_only_a_private_session_sends_the_token(hub, read):
+    read("a/b", public=True)
+    assert {token for _, token in hub.requests} == {None}
+    hub.requests.clear()
+    read("a/b")
+    assert {token for _, token in hub.requests} == {"Bearer hf_made_up"}
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (401, "RepoNotFound", "not found on the Hub"),
+        (404, "RevisionNotFound", "has no revision"),
+        (403, "GatedRepo", "is gated.*hf auth login.*preset Qwen3-8B"),
+        (429, "", "rate-limited"),
+        (403, "", "denied access"),
+        (503, "", "HTTP 503"),
+        (200, "", "Check your proxy"),
+    ],
+)
+def test_each_hub_error_has_its_message(hub, status, code, message):
+    hub.failure = status, {"X-Error-Code": code}
+    with pytest.raises(InputError, match=message):
+        read_source("Qwen/Qwen3-8B")
+    assert len(hub.requests) == 1  # no waiting for retries
+
+
+def test_offline_uses_the_cache_unless_public(hub, tmp_path, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        point_at(monkeypatch, deaf.getsockname()[1])
+        with pytest.raises(InputError, match="offline"):
+            read_source("a/b")
+        write_folder(tmp_path / "cache/models--a--b/snapshots/abc")
+        (tmp_path / "cache/models--a--b/refs").mkdir()
+        (tmp_path / "cache/models--a--b/refs/main").write_text("abc")
+        assert read_source("a/b").config == TINY
+        with pytest.raises(InputError, match="offline"):
+            read_source("a/b", public=True)
+
+
+def test_offline_mode(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
+        read_source("a/b")
+    assert not hub.requests

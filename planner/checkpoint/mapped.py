@@ -1,0 +1,57 @@
+"""A local checkpoint's tensors as read-only views of its files: only the pages that are touched get read."""
+
+from __future__ import annotations
+
+import mmap
+import warnings
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from planner.checkpoint.listing import Checkpoint
+
+
+class Stored(NamedTuple):
+    """Where a tensor's bytes begin."""
+
+    path: Path
+    start: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return torch_dtype(self.dtype).itemsize
+
+    def mapped(self) -> torch.Tensor:
+        """The mapping lasts as long as the tensor does."""
+        dtype, count = torch_dtype(self.dtype), prod(self.shape)
+        if not count:
+            return torch.empty(self.shape, dtype=dtype)
+        lead = self.start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            length = lead + count * dtype.itemsize
+            pages = mmap.mmap(file.fileno(), length, offset=self.start - lead, access=mmap.ACCESS_READ)
+        with warnings.catch_warnings(action="ignore"):  # torch warns of every read-only buffer
+            return torch.frombuffer(pages, dtype=dtype, count=count, offset=lead).view(self.shape)
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch has no dtype {name!r}")
+    return dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
+    assert checkpoint.folder is not None, "only a local checkpoint can be mapped"
+    return {
+        name: Stored(checkpoint.folder / header.file, header.start, header.dtype, tuple(header.shape))
+        for name, header in checkpoint.tensors.items()
+    }

@@ -1,0 +1,46 @@
+"""The order in which engines' kernels read the parts of a fused parameter.
+
+The plan is traced from the loaders, and the unsharded reference is filled by them, so a loader that puts v where k
+belongs agrees with both. These conventions are written down apart from the loaders, to catch exactly that.
+"""
+
+from __future__ import annotations
+
+from itertools import combinations
+
+from planner.verify.regions import Parameter, Region
+
+_ORDERS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_PLACES = {module: place for order in _ORDERS for place, module in enumerate(order)}
+# Checkpoint modules that hold their parts fused already, in the order that the parameter keeps.
+_STORED_FUSED = {"qkv_proj", "c_attn", "gate_up_proj"}
+
+
+def order_fault(parameter: Parameter) -> str | None:
+    """Two parts of `parameter` that the plan places the wrong way round."""
+    siblings: dict[tuple[str, str], list[tuple[int, Region]]] = {}
+    for region in parameter.regions:
+        parent, module, leaf = ["", "", *region.source.name.rsplit(".", 2)][-3:]
+        if region.shared:
+            continue
+        if module in _PLACES:
+            siblings.setdefault((parent, leaf), []).append((_PLACES[module], region))
+        elif module in _STORED_FUSED:
+            siblings.setdefault((region.source.name, leaf), []).append((region.source.view.offset, region))
+    for parts in siblings.values():
+        for (place, first), (next_place, second) in combinations(sorted(parts), 2):
+            if place < next_place and first.target.view.offset > second.target.view.offset:
+                return (
+                    f"{first.source} goes to {first.target}, after {second.source}; "
+                    "the layer reads them the other way round"
+                )
+    return None

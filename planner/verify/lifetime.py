@@ -1,0 +1,92 @@
+"""What ends a run early, and the promise that it leaves no files."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.util import get_temp_dir
+from pathlib import Path
+
+from planner.verify.pulse import RunFailed
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+_JANITOR = """
+import shutil, sys, time
+sys.stdin.read()
+for pause in (0, 1):  # twice, since a rank may still have been writing
+    time.sleep(pause)
+    for folder in sys.argv[1:]:
+        shutil.rmtree(folder, ignore_errors=True)
+"""
+
+
+@contextmanager
+def removed_if_killed(*folders: Path | str) -> Iterator[None]:
+    """A small process removes the folders if this one dies without a chance to."""
+    command = [sys.executable, "-I", "-S", "-c", _JANITOR, *map(str, folders)]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as janitor:
+        try:
+            yield
+        finally:
+            janitor.kill()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="shardlens-"))
+    # multiprocessing keeps the forkserver's socket in a folder of its own.
+    with removed_if_killed(folder, get_temp_dir()):
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def stopped_by(number: int, time_limit: float | None) -> RunFailed:
+    if number == signal.SIGALRM:
+        return RunFailed("time_limit", f"The run reached its time limit of {time_limit:g} s.")
+    return RunFailed("cancelled", f"The run was cancelled ({signal.Signals(number).name}).")
+
+
+@contextmanager
+def stoppable(time_limit: float | None = None) -> Iterator[None]:
+    """Turn Ctrl-C, termination and the time limit into `RunFailed`, wherever the main thread is."""
+
+    def stop(number: int, frame: object) -> None:
+        for other in previous:  # a second Ctrl-C must not cut the clean-up short
+            signal.signal(other, signal.SIG_IGN)
+        raise stopped_by(number, time_limit)
+
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    stops = [number for number in _STOPS if not (number == signal.SIGHUP and under_nohup)]
+    previous = {number: signal.getsignal(number) for number in stops}
+    try:
+        for number in stops:
+            signal.signal(number, stop)
+        signal.setitimer(signal.ITIMER_REAL, time_limit or 0)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def stop_when_input_closes() -> None:
+    """For a run that a server started: it holds the other end of standard input."""
+
+    def wait() -> None:
+        while os.read(0, 4096):
+            pass
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,174 @@
+"""What an exported plan says that one rank holds, with layers and experts spelled out.
+
+This reads the plan's JSON and nothing else, so that the checker shares no arithmetic with the loaders.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+Document = Mapping[str, Any]
+Shape = tuple[int, ...]
+Box = tuple[tuple[int, int], ...]
+
+
+class View(NamedTuple):
+    """Elements of a row-major tensor. A stride of 0 repeats."""
+
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @classmethod
+    def of_box(cls, box: Box, shape: Shape) -> View:
+        strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        offset = sum(start * stride for (start, _), stride in zip(box, strides, strict=False))
+        return cls(offset, tuple(stop - start for start, stop in box), strides)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def last(self) -> int:
+        return self.offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=False))
+
+    def squeezed(self) -> View:
+        kept = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=False) if size != 1]
+        return View(self.offset, tuple(size for size, _ in kept), tuple(stride for _, stride in kept))
+
+
+class Side(NamedTuple):
+    """One end of a copy: `view` of the tensor `name`, which `box` bounds."""
+
+    name: str
+    shape: Shape
+    box: Box
+    view: View
+
+    def __str__(self) -> str:
+        return f"{self.name}{show_box(self.box)}"
+
+
+class Region(NamedTuple):
+    """A copy from a checkpoint tensor of `dtype` into a parameter. `plain` says that the boxes alone determine it."""
+
+    source: Side
+    target: Side
+    dtype: str
+    plain: bool = True
+    shared: bool = False
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape
+    unloaded: tuple[Box, ...]
+    counts_as: Literal["weights", "vision", "buffer"]
+    regions: list[Region]
+
+
+def show_box(box: Box) -> str:
+    return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"
+
+
+def position(offset: int, shape: Shape) -> list[int]:
+    """The index of a row-major tensor's element number `offset`."""
+    index = []
+    for size in reversed(shape[1:]):
+        offset, place = divmod(offset, size)
+        index.append(place)
+    return [offset, *reversed(index)] if shape else []
+
+
+def layers_in(ranges: Sequence[Sequence[int]]) -> list[int]:
+    return [layer for start, stop in ranges for layer in range(start, stop)]
+
+
+def layer_kinds(plan: Document) -> dict[int, frozenset[object]]:
+    """For each layer of the language model, a value that is equal for layers that are built alike."""
+    vision = _vision_parameters(plan)
+    marks: dict[int, set[object]] = defaultdict(set)
+    for tensor in plan["tensors"]:
+        if "{layer}" in tensor["name"] and not any(shard["parameter"] in vision for shard in tensor["shards"]):
+            for layer in layers_in(tensor.get("layers") or ()):
+                marks[layer].add((tensor["name"], tensor["dtype"], tuple(tensor["shape"])))
+    for rank in plan["ranks"]:
+        for attention in rank.get("attention", ()):
+            for layer in layers_in(attention["layers"]):
+                marks[layer].add(attention["kind"])
+    layers = layers_in(sorted({tuple(rank["layers"]) for rank in plan["ranks"]}))
+    return {layer: frozenset(marks[layer]) for layer in layers}
+
+
+def parameters_of(plan: Document, rank: int, only_layers: Collection[int] | None = None) -> dict[str, Parameter]:
+    """The rank's parameters by name, each with the regions that fill it.
+
+    A region whose parameter the plan does not give this rank is listed under a parameter with no dtype.
+    """
+    vision = _vision_parameters(plan)
+    held = [layer for layer in range(*plan["ranks"][rank]["layers"]) if only_layers is None or layer in only_layers]
+
+    def layers_of(entry: Document, parameter: str) -> Sequence[int | None]:
+        if not entry.get("layers"):
+            return [None]
+        if parameter in vision:
+            return layers_in(entry["layers"])
+        return [layer for layer in held if any(start <= layer < stop for start, stop in entry["layers"])]
+
+    parameters = {}
+    for entry in plan["parameters"]:
+        if rank in entry["ranks"]:
+            unloaded = tuple(_box(box) for box in entry.get("unloaded", ()))
+            counts_as: Any = "buffer" if entry.get("buffer") else "vision" if entry.get("vision") else "weights"
+            for layer in layers_of(entry, entry["name"]):
+                name = _named(entry["name"], layer)
+                parameters[name] = Parameter(name, entry["dtype"], tuple(entry["shape"]), unloaded, counts_as, [])
+
+    for tensor in plan["tensors"]:
+        for shard in tensor["shards"]:
+            if rank in shard["ranks"]:
+                for layer in layers_of(tensor, shard["parameter"]):
+                    name = _named(shard["parameter"], layer)
+                    parameter = parameters.setdefault(name, Parameter(name, "", (), (), "buffer", []))
+                    parameter.regions.extend(_regions(tensor, shard, _named(tensor["name"], layer), parameter))
+    return parameters
+
+
+def _regions(tensor: Document, shard: Document, name: str, parameter: Parameter) -> Iterator[Region]:
+    source = _side(name, tuple(tensor["shape"]), shard["source"], shard.get("source_view"))
+    target = _side(parameter.name, parameter.shape, shard["target"], shard.get("target_view"))
+    plain = not (shard.get("source_view") or shard.get("target_view"))
+    region = Region(source, target, tensor["dtype"], plain, bool(shard.get("shared")))
+    if "{expert}" not in name or not shard.get("experts") or not target.box:
+        yield region
+        return
+    (start, stop), *rest = target.box
+    for step, expert in enumerate(range(*shard["experts"])):
+        view = target.view._replace(offset=target.view.offset + step * prod(parameter.shape[1:]))
+        yield region._replace(
+            source=source._replace(name=name.replace("{expert}", str(expert))),
+            target=target._replace(box=((start + step, stop + step), *rest), view=view),
+        )
+
+
+def _side(name: str, shape: Shape, box: Sequence[Sequence[int]], view: Document | None) -> Side:
+    if view:
+        return Side(name, shape, _box(box), View(view["offset"], tuple(view["shape"]), tuple(view["strides"])))
+    return Side(name, shape, _box(box), View.of_box(_box(box), shape))
+
+
+def _box(box: Sequence[Sequence[int]]) -> Box:
+    return tuple((start, stop) for start, stop in box)
+
+
+def _named(template: str, layer: int | None) -> str:
+    return template if layer is None else template.replace("{layer}", str(layer))
+
+
+def _vision_parameters(plan: Document) -> set[str]:
+    return {entry["name"] for entry in plan["parameters"] if entry.get("vision")}

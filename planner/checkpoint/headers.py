@@ -9,7 +9,7 @@ from typing import Any
 
 from planner.checkpoint.contents import BadHeader, Checkpoint, FileHeader, HeaderCutOff, Problem, TensorHeader
 from planner.checkpoint.gguf_header import read_gguf_header
-from planner.checkpoint.listing import PICKLE_SUFFIXES, WEIGHT_SUFFIXES, list_weights
+from planner.checkpoint.listing import PER_RANK, PICKLE_SUFFIXES, WEIGHT_SUFFIXES, list_weights
 from planner.checkpoint.safetensors_header import read_safetensors_header
 from planner.config import signatures
 from planner.config.files import Files, LocalFiles, locate
@@ -32,7 +32,7 @@ def open_checkpoint(source: str | os.PathLike[str], *, public: bool = False) -> 
 
 
 def has_weights(files: Files) -> bool:
-    return any(name.endswith(WEIGHT_SUFFIXES) for name in files.sizes)
+    return any(name.endswith(WEIGHT_SUFFIXES) and not PER_RANK.fullmatch(name) for name in files.sizes)
 
 
 def names_weights(files: Files, name: str) -> bool:

@@ -14,7 +14,7 @@ INDEX_SUFFIX = ".safetensors.index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", INDEX_SUFFIX)
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".bin.index.json")
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\.(?:safetensors|gguf))")
-_PER_RANK = re.compile(r"model-rank-\d+-part-\d+\.safetensors")
+PER_RANK = re.compile(r"model-rank-\d+-part-\d+\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _unindexed(files: Files) -> list[str]:
     if "model.safetensors" in visible:
         return ["model.safetensors"]
     if found := [name for name in visible if name.endswith(".safetensors")]:
-        if all(_PER_RANK.fullmatch(name) for name in found):
+        if all(PER_RANK.fullmatch(name) for name in found):
             raise InputError(
                 f"{files.label} holds a pre-sharded export, with files for each rank. Check it with "
                 "`shardlens verify --against`, or inspect one of its files."

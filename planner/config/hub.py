@@ -72,7 +72,7 @@ class HubFiles:
         address = self.address
         tree = f"{quote(address.revision or 'main', safe='')}/{quote(address.folder)}".rstrip("/")
         url = f"{constants.ENDPOINT}/api/models/{address.repo_id}/tree/{tree}"
-        sizes = {}
+        sizes: dict[str, int] = {}
         with hub_errors(address, self.public):
             validate_repo_id(address.repo_id)
             headers = build_hf_headers(token=self._token)

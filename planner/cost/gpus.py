@@ -28,7 +28,7 @@ class Gpu(BaseModel):
     memory_gb_s: Rate = 1000
     tflops: Rate = 150  # dense, 16-bit
     fp8_tflops: Rate | None = None
-    bf16: bool = True
+    capability: Annotated[float, Field(ge=1, le=99)] | None = None  # CUDA compute capability
     intra_node_gb_s: Rate = 32  # links are for one GPU and one direction
     inter_node_gb_s: Rate = 12.5
     gpus_per_node: Annotated[int, Field(ge=1, le=4096)] = 8
@@ -38,12 +38,33 @@ class Gpu(BaseModel):
     def memory_bytes(self) -> int:
         return int(self.memory_gib * GIB)
 
+    @property
+    def bf16(self) -> bool:
+        return self.capability is None or self.capability >= 8
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability == 9
+
+    @property
+    def fast_link(self) -> bool:
+        """NVLink or Infinity Fabric, as against PCIe."""
+        return self.intra_node_gb_s > 100
+
 
 def _card(
-    name: str, memory: float, bandwidth: float, tflops: float, fp8: float | None, intra: float, inter: float
+    name: str,
+    capability: float | None,
+    memory: float,
+    bandwidth: float,
+    tflops: float,
+    fp8: float | None,
+    intra: float,
+    inter: float,
 ) -> Gpu:
     return Gpu(
         name=name,
+        capability=capability,
         memory_gib=memory,
         memory_gb_s=bandwidth,
         tflops=tflops,
@@ -56,31 +77,33 @@ def _card(
 GPUS: dict[str, Gpu] = {
     card.name: card
     for card in (
-        _card("H100-80GB", 79.19, 3350, 989, 1979, 450, 50),
-        _card("H200", 139.80, 4800, 989, 1979, 450, 50),
-        _card("H20", 95, 4096, 148, 296, 450, 25),
-        _card("B200", 178.35, 7700, 2250, 4500, 900, 50),
-        _card("GB200", 184.31, 8000, 2500, 5000, 900, 100).model_copy(update={"gpus_per_node": 4, "fabric_gpus": 72}),
-        _card("A100-80GB", 79.15, 2039, 312, None, 300, 25),
-        _card("A100-40GB", 39.49, 1560, 312, None, 300, 12.5),
-        _card("L40S", 44.42, 864, 362, 733, 32, 50),
-        _card("L4", 22.03, 300, 121, 242, 32, 25),
-        _card("A10G", 21.99, 600, 70, None, 32, 12.5),
-        _card("RTX-3090", 23.58, 936, 71, None, 32, 12.5),
-        _card("RTX-4090", 23.53, 1008, 165, 330, 32, 12.5),
-        _card("RTX-5090", 31.37, 1792, 209.5, 419, 64, 12.5),
-        _card("RTX-PRO-6000", 94.97, 1792, 468, 936, 64, 50),
-        _card("MI300X", 191.98, 5300, 1307, 2610, 448, 50),
-        _card("MI325X", 255.98, 6000, 1307, 2610, 448, 50),
-        _card("MI355X", 287.98, 8000, 2500, 5000, 537, 50),
-        _card("B300", 267.69, 8000, 2250, 4500, 900, 100),
-        _card("H100-PCIe", 79.19, 2000, 756, 1513, 64, 25),
-        _card("H100-NVL", 93.09, 3900, 835, 1671, 64, 25),
-        _card("A100-80GB-PCIe", 79.15, 1935, 312, None, 32, 12.5),
-        _card("A100-40GB-PCIe", 39.49, 1555, 312, None, 32, 12.5),
-        _card("RTX-A6000", 47.4, 768, 155, None, 32, 12.5),
-        _card("V100-32GB", 31.73, 900, 125, None, 150, 12.5).model_copy(update={"bf16": False}),
-        _card("T4", 14.56, 320, 65, None, 16, 12.5).model_copy(update={"bf16": False}),
+        _card("H100-80GB", 9.0, 79.19, 3350, 989, 1979, 450, 50),
+        _card("H200", 9.0, 139.80, 4800, 989, 1979, 450, 50),
+        _card("H20", 9.0, 95, 4096, 148, 296, 450, 25),
+        _card("B200", 10.0, 178.35, 7700, 2250, 4500, 900, 50),
+        _card("GB200", 10.0, 184.31, 8000, 2500, 5000, 900, 100).model_copy(
+            update={"gpus_per_node": 4, "fabric_gpus": 72}
+        ),
+        _card("A100-80GB", 8.0, 79.15, 2039, 312, None, 300, 25),
+        _card("A100-40GB", 8.0, 39.49, 1560, 312, None, 300, 12.5),
+        _card("L40S", 8.9, 44.42, 864, 362, 733, 32, 50),
+        _card("L4", 8.9, 22.03, 300, 121, 242, 32, 25),
+        _card("A10G", 8.6, 21.99, 600, 70, None, 32, 12.5),
+        _card("RTX-3090", 8.6, 23.58, 936, 71, None, 32, 12.5),
+        _card("RTX-4090", 8.9, 23.53, 1008, 165, 330, 32, 12.5),
+        _card("RTX-5090", 12.0, 31.37, 1792, 209.5, 419, 64, 12.5),
+        _card("RTX-PRO-6000", 12.0, 94.97, 1792, 468, 936, 64, 50),
+        _card("MI300X", None, 191.98, 5300, 1307, 2610, 448, 50),
+        _card("MI325X", None, 255.98, 6000, 1307, 2610, 448, 50),
+        _card("MI355X", None, 287.98, 8000, 2500, 5000, 537, 50),
+        _card("B300", 10.3, 267.69, 8000, 2250, 4500, 900, 100),
+        _card("H100-PCIe", 9.0, 79.19, 2000, 756, 1513, 64, 25),
+        _card("H100-NVL", 9.0, 93.09, 3900, 835, 1671, 64, 25),
+        _card("A100-80GB-PCIe", 8.0, 79.15, 1935, 312, None, 32, 12.5),
+        _card("A100-40GB-PCIe", 8.0, 39.49, 1555, 312, None, 32, 12.5),
+        _card("RTX-A6000", 8.6, 47.4, 768, 155, None, 32, 12.5),
+        _card("V100-32GB", 7.0, 31.73, 900, 125, None, 150, 12.5),
+        _card("T4", 7.5, 14.56, 320, 65, None, 16, 12.5),
     )
 }
 
@@ -90,7 +113,7 @@ _FILLER = re.compile(
 
 
 def _words(name: str) -> list[str]:
-    text = re.sub(r"(\d+)\s*gi?b?\b", r"\1", _FILLER.sub(" ", name.lower().replace("_", " ")))
+    text = re.sub(r"\b(\d+)\s*gi?b?\b", r"\1", _FILLER.sub(" ", name.lower().replace("_", " ")))
     return re.findall(r"[a-z0-9]+", text)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
@@ -12,6 +11,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from planner.config.json_text import read_json
+from planner.config.limits import MAX_RANKS
 from planner.cost.curves import Curve
 from planner.cost.gpus import DEFAULT_GPU, GPUS, Gpu, find_gpu
 from planner.cost.units import GIB
@@ -20,7 +21,6 @@ from planner.errors import InputError
 
 FORMAT = "shardlens.hardware"
 VERSION = 1
-MAX_CARDS = 4096
 MAX_PROFILE_BYTES = 4 * 2**20
 _DETECT = ("auto", "local", "detect")
 _COUNTED = re.compile(r"(\d{1,5})\s*[x×*]\s*(\S.*)", re.IGNORECASE)
@@ -42,8 +42,8 @@ class Hardware(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    cards: Annotated[tuple[Gpu, ...], Field(min_length=1, max_length=MAX_CARDS)]
-    gpus_per_node: Annotated[int, Field(ge=1, le=MAX_CARDS)]
+    cards: Annotated[tuple[Gpu, ...], Field(min_length=1, max_length=MAX_RANKS)]
+    gpus_per_node: Annotated[int, Field(ge=1, le=MAX_RANKS)]
     calibration: Calibration | None = None
 
     @property
@@ -62,9 +62,6 @@ class Hardware(BaseModel):
 
     def card(self, gpu: int) -> Gpu:
         return self.cards[gpu % len(self.cards)]
-
-    def node(self, gpu: int) -> int:
-        return gpu // self.gpus_per_node
 
     def with_cards(self, cards: Sequence[Gpu]) -> Hardware:
         return self.model_copy(update={"cards": _merged(cards)})
@@ -123,8 +120,9 @@ def detect_gpus() -> list[Gpu]:
         memory = round(device.total_memory / GIB, 2)
         card = find_gpu(device.name)
         if card is None:
-            card = Gpu(name=device.name, memory_gib=memory, bf16=device.major >= 8)
-            if (device.major, device.minor) >= (8, 9) and not torch.version.hip:
+            capability = None if torch.version.hip else device.major + device.minor / 10
+            card = Gpu(name=device.name, memory_gib=memory, capability=capability)
+            if capability and capability >= 8.9:
                 card = card.model_copy(update={"fp8_tflops": 2 * card.tflops})
         cards.append(card.model_copy(update={"memory_gib": memory}))
     return cards
@@ -153,8 +151,8 @@ def _read(gpu: object, memory: float | None) -> tuple[Hardware, int]:
     for entry in entries:
         counted = _COUNTED.fullmatch(entry.strip()) if isinstance(entry, str) and len(entry) < 300 else None
         cards += [_card(counted[2], memory)] * int(counted[1]) if counted else [_card(entry, memory)]
-        if len(cards) > MAX_CARDS:
-            raise InputError(f"gpu lists more than {MAX_CARDS:,} cards.")
+        if len(cards) > MAX_RANKS:
+            raise InputError(f"gpu lists more than {MAX_RANKS:,} cards.")
     if not cards:
         raise InputError("gpu lists no cards.")
     return Hardware(cards=tuple(cards), gpus_per_node=min(card.gpus_per_node for card in cards)), len(cards)
@@ -197,16 +195,7 @@ def _profile(stored: Mapping[str, Any]) -> Hardware:
 
 
 def _profile_file(path: Path) -> Mapping[str, Any]:
-    try:
-        if not path.is_file():
-            raise InputError(f"There is no hardware profile at {path}.")
-        if path.stat().st_size > MAX_PROFILE_BYTES:
-            raise InputError(f"{path.name} is too large for a hardware profile: the limit is 4 MiB.")
-        stored = json.loads(path.read_bytes())
-    except InputError:
-        raise
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read the hardware profile {path.name}: {error}") from None
-    if not isinstance(stored, dict):
-        raise InputError(f"{path.name} is not a hardware profile: it holds no JSON object.")
+    stored = read_json(path, MAX_PROFILE_BYTES)
+    if not isinstance(stored, dict) or not ("format" in stored or "memory_gib" in stored):
+        raise InputError(f"{path.name} is not a hardware profile. `shardlens calibrate` writes one.")
     return stored

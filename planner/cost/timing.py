@@ -1,0 +1,146 @@
+"""How long one collective takes: fitted curves inside a node, and an extrapolation between nodes."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from importlib.resources import files
+from typing import Literal
+
+from planner.cost.curves import Curve
+from planner.cost.gpus import GPUS, Gpu
+from planner.cost.hardware import Calibration, Hardware
+from planner.cost.traffic import links
+
+Basis = Literal["measured", "calibrated", "scaled", "extrapolated"]
+
+# Nothing between nodes was measured. These are usual figures for NCCL over RDMA.
+NETWORK_LATENCY = 10e-6
+NETWORK_EFFICIENCY = 0.8
+# Whose curves stand in for an unmeasured card. The L40S machine's are atypical, so they stand in for none.
+_FAST_LINK_STAND_INS = ("A100-80GB", "H100-80GB", "B200")
+_PCIE_STAND_IN = "RTX-PRO-6000"
+_ATYPICAL = "L40S"
+
+
+@dataclass(frozen=True)
+class Route:
+    """A collective over given members. Wire figures are multiples of the message's bytes, summed over the members."""
+
+    within_node: float
+    between_nodes: float
+    basis: Basis
+    curves: Sequence[Curve]
+    curve: Curve | None
+    curve_scale: float  # turns a message into the size that costs the same on the curve's machine
+    latency_scale: float
+    network_latency: float
+    network_seconds_per_byte: float
+
+    def seconds(self, size: float) -> float:
+        total = self.network_latency + size * self.network_seconds_per_byte
+        if self.curve:
+            total += self.curve.seconds(size * self.curve_scale) + (self.latency_scale - 1) * self.curve.seconds(0)
+        return total
+
+
+@lru_cache(maxsize=4096)
+def route(op: str, nodes: tuple[int, ...], card: Gpu, engine: str, calibration: Calibration | None = None) -> Route:
+    """Member i sits on node `nodes[i]`, and `card` is the one with the slowest link."""
+    within, between = 0.0, Counter[int]()
+    for sender, receiver, share in links(op, nodes):
+        if nodes[sender] == nodes[receiver]:
+            within += share
+        else:
+            between[sender] += share  # type: ignore[assignment]
+    spanned = len(set(nodes))
+    on_fabric = (max(nodes) - min(nodes) + 1) * card.gpus_per_node <= card.fabric_gpus
+    local = len(nodes) if on_fabric else max(Counter(nodes).values())
+    curve, scale, latency_scale = None, 1.0, 1.0
+    basis: Basis = "extrapolated"
+    if local > 1:
+        curve, scale, latency_scale, basis = _inside_node(op, local, card, engine, calibration)
+        if op == "all_to_all":
+            scale *= local / len(nodes)  # the rest of the buffer leaves the node
+    latency = per_byte = 0.0
+    if spanned > 1:
+        basis = "extrapolated"
+        if not on_fabric:
+            latency = NETWORK_LATENCY * math.ceil(math.log2(spanned)) * (2 if op == "all_reduce" else 1)
+            per_byte = max(between.values()) / (card.inter_node_gb_s * 1e9 * NETWORK_EFFICIENCY)
+    return Route(within, sum(between.values()), basis, curve, scale, latency_scale, latency, per_byte)
+
+
+def slowest_link(cards: Iterable[Gpu]) -> Gpu:
+    return min(cards, key=lambda card: (card.intra_node_gb_s, card.inter_node_gb_s))
+
+
+def timing_warnings(hardware: Hardware, bases: set[Basis]) -> list[str]:
+    """What the reader should know about times that rest on `bases`."""
+    found = []
+    if hardware.calibration and hardware.calibration.backend == "gloo" and bases:
+        found.append("This profile was timed with gloo on CPUs, so its collective times say nothing about any GPU.")
+    if bases and not hardware.calibration:
+        for card in hardware.kinds:
+            stand_in = _stand_in(card)
+            if stand_in != card.name:
+                found.append(
+                    f"Collective times on {card.name} are unmeasured: they are those of {stand_in}, scaled by link "
+                    "bandwidth. `shardlens calibrate` measures your own."
+                )
+            elif card.name == _ATYPICAL:
+                found.append(
+                    f"The {card.name} machine that was measured is unusually slow from 4 GPUs on. "
+                    "`shardlens calibrate` measures your own."
+                )
+    if "extrapolated" in bases:
+        found.append("Times between nodes are extrapolated from link bandwidth: none was measured.")
+    return found
+
+
+def _inside_node(
+    op: str, gpus: int, card: Gpu, engine: str, calibration: Calibration | None
+) -> tuple[Curve, float, float, Basis]:
+    scale = 1.0
+    basis: Basis
+    curves: Sequence[Curve]
+    if calibration:
+        curves, basis = calibration.curves, "calibrated"
+    else:
+        name = _stand_in(card)
+        # Both engines replace NCCL's all-reduce by a kernel of their own, which is faster on small messages.
+        curves = measured_curves()[name, "nccl" if engine == "torch" or op != "all_reduce" else "vllm"]
+        scale = GPUS[name].intra_node_gb_s / card.intra_node_gb_s
+        basis = "measured" if name == card.name and scale == 1 else "scaled"
+    # A send is timed as an exchange between two.
+    alike = [curve for curve in curves if curve.op == ("all_to_all" if op == "send" else op)] or curves
+    curve = min(alike, key=lambda curve: abs(math.log(curve.gpus / gpus)))
+    if (curve.op, curve.gpus) == (op, gpus):
+        return curve, scale, 1, basis
+    scale *= _sent_by_one(op, gpus) / _sent_by_one(curve.op, curve.gpus)
+    return curve, scale, math.log2(gpus) / math.log2(curve.gpus), "scaled"
+
+
+def _sent_by_one(op: str, gpus: int) -> float:
+    return sum(share for sender, _, share in links(op, [0] * gpus) if sender == 0)
+
+
+def _stand_in(card: Gpu) -> str:
+    if (card.name, "nccl") in measured_curves():
+        return card.name
+    if not card.fast_link:
+        return _PCIE_STAND_IN
+    return min(_FAST_LINK_STAND_INS, key=lambda name: abs(math.log(GPUS[name].intra_node_gb_s / card.intra_node_gb_s)))
+
+
+@cache
+def measured_curves() -> dict[tuple[str, str], Sequence[Curve]]:
+    """By card and library, as `python -m benchmarks.accuracy_fit` wrote them."""
+    found: dict[tuple[str, str], list[Curve]] = {}
+    for row in json.loads((files("planner.cost") / "curves.json").read_text())["curves"]:
+        found.setdefault((row["gpu"], row["library"]), []).append(Curve.model_validate(row))
+    return dict(found)

@@ -1,0 +1,115 @@
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from planner.cost.gpus import GPUS, find_gpu
+from planner.cost.hardware import resolve_hardware
+from planner.errors import InputError
+
+STORED = Path(__file__).parents[1] / "stored" / "hardware-v1.json"
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("h100", "H100-80GB"),
+        ("NVIDIA H100 80GB HBM3", "H100-80GB"),
+        ("NVIDIA A100-SXM4-40GB", "A100-40GB"),
+        ("NVIDIA A100 80GB PCIe", "A100-80GB-PCIe"),
+        ("rtx4090", "RTX-4090"),
+        ("NVIDIA GeForce RTX 4090", "RTX-4090"),
+        ("h200-141gb", "H200"),
+        ("AMD Instinct MI300X", "MI300X"),
+        ("a10g", "A10G"),
+        ("A10", None),
+        ("V100-16GB", None),
+        ("H200-80GB", None),
+    ],
+)
+def test_names_as_people_and_drivers_write_them(typed, name):
+    assert find_gpu(typed) is GPUS.get(name)
+
+
+def test_the_table_has_the_published_figures(shared):
+    rows = re.findall(
+        r"^\|([^|]+)\|([\d.]+)\|(\d+)\|([\d.]*)\|(\d*)\|", (shared / "measurements/README.md").read_text(), re.M
+    )
+    assert len(rows) == 15
+    for name, memory, bandwidth, tflops, fp8 in rows:
+        card = find_gpu(name)
+        assert (card.memory_gib, card.memory_gb_s) == (float(memory), float(bandwidth)), name
+        assert card.tflops == float(tflops or card.tflops)
+        assert not fp8 or card.fp8_tflops == float(fp8)
+
+
+@pytest.mark.parametrize("gpu", ["2xH100, 2×a100", ["H100", "h100", "A100", "A100-80GB"]])
+def test_mixed_cards_go_one_to_a_rank(gpu):
+    hardware = resolve_hardware(gpu, gpu_count=4)
+    assert [hardware.card(rank).name for rank in range(4)] == ["H100-80GB"] * 2 + ["A100-80GB"] * 2
+    assert resolve_hardware(json.loads(json.dumps(hardware.to_dict())), gpu_count=4) == hardware
+
+
+def test_a_memory_size_resizes_a_card_or_makes_a_custom_one():
+    assert resolve_hardware("H200", 100, 4).to_dict()["gpus_per_node"] == 4
+    assert resolve_hardware("H200", 100).card(0).memory_bytes == 100 * 2**30
+    custom = resolve_hardware("Prototype 7", 48)
+    assert custom.card(0).memory_bytes == 48 * 2**30
+    assert "not in the GPU table" in custom.warnings("bfloat16")[0]
+    assert resolve_hardware({"name": "H100", "memory_gb_s": 2000}).card(0).tflops == 989
+
+
+def test_warnings_name_what_a_card_lacks():
+    assert "T4 has no BF16" in resolve_hardware("T4").warnings("bfloat16")[0]
+    assert "A100-80GB has no FP8" in resolve_hardware("A100").warnings("bfloat16", fp8_weights=True)[0]
+    assert resolve_hardware("T4").warnings("float16") == []
+    assert resolve_hardware("H100").warnings("bfloat16", fp8_weights=True, fp8_cache=True) == []
+
+
+def test_local_cards_are_detected_with_their_own_memory(monkeypatch):
+    devices = [
+        SimpleNamespace(name="NVIDIA GeForce RTX 4090", total_memory=23 * 2**30, major=8, minor=9),
+        SimpleNamespace(name="Quadro RTX 8000", total_memory=47 * 2**30, major=7, minor=5),
+    ]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(devices))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: devices[index])
+    cards = resolve_hardware("auto").cards
+    assert [(card.name, card.memory_gib, card.bf16) for card in cards] == [
+        ("RTX-4090", 23, True),
+        ("Quadro RTX 8000", 47, False),
+    ]
+    devices.clear()
+    with pytest.raises(InputError, match="No GPU was found"):
+        resolve_hardware("auto")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"gpu": "H2000"}, "Did you mean H200"),
+        ({"gpu": ["H100", "H100", "H100"], "gpu_count": 4}, "lists 3 cards, but 4"),
+        ({"gpu": []}, "no cards"),
+        ({"gpu": "99999xH100"}, "more than 4,096"),
+        ({"gpu": 8}, "must be a name"),
+        ({"gpu_memory_gib": 0}, "memory_gib"),
+        ({"gpu_memory_gib": float("nan")}, "finite"),
+        ({"gpus_per_node": 0}, "gpus_per_node"),
+        ({"gpu": {"name": "mine", "memory_gib": 8, "bandwith": 1}}, "bandwith"),
+        ({"gpu": {"format": "shardlens.plan"}}, "not a hardware profile"),
+        ({"gpu": {"format": "shardlens.hardware", "version": 2}}, "version 2"),
+        ({"gpu": "no-such-profile.json"}, "Cannot read"),
+    ],
+)
+def test_bad_hardware_is_named(keywords, message):
+    with pytest.raises(InputError, match=message):
+        resolve_hardware(**keywords)
+
+
+def test_a_version_1_profile_opens_and_leaves_no_path_behind():
+    hardware = resolve_hardware(STORED)
+    assert (hardware.name, hardware.calibration.backend) == ("H100-80GB", "gloo")
+    assert STORED.name not in json.dumps(hardware.to_dict())
+    assert resolve_hardware(hardware.to_dict()) == hardware

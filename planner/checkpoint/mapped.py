@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from planner.checkpoint.listing import Checkpoint
+from planner.checkpoint.contents import Checkpoint
 
 
 class Stored(NamedTuple):

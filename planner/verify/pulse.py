@@ -164,9 +164,9 @@ class Watch:
         patience = STALL_SECONDS if seen.beat.step == STARTING else HANG_SECONDS
         if self._now - seen.heard > patience:
             return f"no sign of life for {patience:.0f} s"
-        if self._now - max(seen.worked, seen.advanced) > patience:
+        if seen.heard - max(seen.worked, seen.advanced) > patience:
             return f"idle for {patience:.0f} s in {seen.beat.where}"
-        if self._now - seen.advanced > STALL_SECONDS:
+        if seen.heard - seen.advanced > STALL_SECONDS:
             return f"busy for {STALL_SECONDS:.0f} s without progress in {seen.beat.where}"
         return None
 

@@ -12,13 +12,14 @@ from typing import TypedDict, Unpack
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedParameter
 
 from layers import loading
 from layers.cuts import Cut, Geometry, Heads
 from layers.errors import LoadError
 from layers.formats.base import UNQUANTIZED, LinearMethod, QuantConfig
 from layers.formats.rules import PLAIN_RULES, FormatRules
-from layers.formats.stored import BIAS
+from layers.formats.stored import BIAS, StoredTensor
 from layers.loadable import Device, Loadable, ShardId, Source
 from layers.parallel.group import ALONE, Group
 
@@ -32,6 +33,8 @@ class LinearOptions(TypedDict, total=False):
     bias to the caller, and `return_bias=False` returns the output alone. `stored_as` names the checkpoint's modules
     beside `prefix`: one for each part, or one that holds them all. `transposed` is for checkpoints that store
     [input, output]. With `pad_to`, a width that does not divide is padded with zeros to shares of that multiple.
+    With `use_presharded_weights`, the checkpoint holds a layer of this rank's size, which is copied whole.
+    `skip_block_quant_check` lets a cut fall inside a block of scales.
     """
 
     skip_bias_add: bool
@@ -46,6 +49,7 @@ class LinearOptions(TypedDict, total=False):
     tp_size: int | None
     disable_tp: bool
     use_presharded_weights: bool
+    skip_block_quant_check: bool
     stored_as: Sequence[str]
     transposed: bool
     pad_to: int | None
@@ -76,20 +80,28 @@ class LinearBase(Loadable):
         modules = tuple(parent + name for name in options.get("stored_as", ())) or (self.prefix,)
         quant_config = options.get("quant_config")
         method = quant_config.method_for(modules) if quant_config else UNQUANTIZED
+        if options.get("skip_block_quant_check"):
+            method = method.unchecked()
+        method = options.get("format_rules", PLAIN_RULES).linear(method, geometry, self.prefix or "layer")
+        held_geometry = geometry.presharded() if options.get("use_presharded_weights") else geometry
         self.__dict__.update(
             geometry=geometry,
+            held_geometry=held_geometry,
+            part_of={},
             group=group_of(options),
             options=options,
             checkpoint_modules=modules,
-            quant_method=options.get("format_rules", PLAIN_RULES).linear(method, geometry, self.prefix or "layer"),
+            quant_method=method,
         )
         self.quant_method.create_weights(self)
         if bias:
-            self.hold(BIAS, geometry)
+            self.hold(BIAS, held_geometry)
         else:
             self._parameters["bias"] = None
 
     geometry: Geometry
+    held_geometry: Geometry
+    part_of: dict[str, int]
     group: Group
     options: LinearOptions
     checkpoint_modules: tuple[str, ...]
@@ -115,16 +127,25 @@ class LinearBase(Loadable):
     def output_partition_sizes(self) -> list[int]:
         return [part.size for part in self.geometry.parts]
 
+    def hold_part(self, stored: StoredTensor, part: int, name: str) -> None:
+        """Create a parameter that belongs to one part alone."""
+        self.hold(stored, self.held_geometry._replace(parts=(self.held_geometry.parts[part],)), name=name)
+        self.part_of[name] = part
+
     def weight_loader(self, param: Tensor, loaded_weight: Tensor, shard_id: ShardId = None) -> None:
-        if self.options.get("transposed") and self._transposes(self.name_of(param)):
+        if isinstance(param, UninitializedParameter):
+            self.quant_method.materialize(self, param)
+        name = self.name_of(param)
+        if self._transposes(name):
             loaded_weight = loaded_weight.t()
+        if name in self.part_of:
+            if self.part_index(shard_id) not in (None, self.part_of[name]):
+                raise LoadError(f"{self.qualified(name)} does not hold shard_id {shard_id!r}")
+            shard_id = None
         super().weight_loader(param, loaded_weight, shard_id)
 
     def _transposes(self, name: str) -> bool:
         return bool(self.options.get("transposed")) and name == "weight" and self.quant_method == UNQUANTIZED
-
-    def disk_geometry(self, geometry: Geometry) -> Geometry:
-        return geometry.presharded() if self.options.get("use_presharded_weights") else geometry
 
     def part_index(self, shard_id: ShardId) -> int | None:
         if shard_id is None:
@@ -137,12 +158,14 @@ class LinearBase(Loadable):
         raise LoadError(f"shard_id {shard_id!r} is not one of {known}")
 
     def sources(self) -> Iterator[Source]:
-        geometry = self.disk_geometry(self.geometry)
+        geometry = self.held_geometry
         for index, module in enumerate(self.checkpoint_modules):
             part = index if len(self.checkpoint_modules) > 1 else None
             shard_id = self.part_names[index] if self.part_names and part is not None else part
             rows = sum(cut.total for cut in geometry.parts) if part is None else geometry.parts[part].total
             for name, (stored, _) in self.held.items():
+                if self.part_of.get(name, index) != index:
+                    continue
                 shape, transposed = loading.disk_shape(stored, geometry, part), self._transposes(name)
                 yield Source(
                     name=f"{module}.{stored.checkpoint_name}" if module else stored.checkpoint_name,
@@ -152,7 +175,7 @@ class LinearBase(Loadable):
                     load=partial(self.weight_loader, self.get_parameter(name), shard_id=shard_id),
                     key=(stored, geometry, part, transposed),
                     stored=stored,
-                    method=None if stored is BIAS else self.quant_method,
+                    method=None if stored is BIAS else self.quant_method.of_part(index),
                     matrix=(rows, geometry.input.total),
                 )
 
@@ -161,7 +184,7 @@ class LinearBase(Loadable):
 
     def local_weight(self) -> Tensor:
         """This rank's weight, dequantized."""
-        return self.quant_method.local_weight(dict(self.named_parameters(recurse=False)), self.geometry)
+        return self.quant_method.local_weight(dict(self.named_parameters(recurse=False)), self.held_geometry)
 
     def forward(self, x: Tensor) -> Output:
         return self._result(self._multiply(x))

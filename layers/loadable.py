@@ -23,9 +23,9 @@ Device = torch.device | str | None
 class Source(NamedTuple):
     """A checkpoint tensor, and the call that loads it into `parameter` of the module that gave it.
 
-    `dtype` None is the checkpoint's floating-point type. Sources with equal `key`s make the same copies. With `experts`,
-    the name holds `{expert}` and `load` takes the expert's number as a second argument. `method` is the weight format
-    that `stored` belongs to, and `matrix` the shape of the whole weight that it encodes.
+    `dtype` None is the checkpoint's floating-point type. Sources with equal `key`s make the same copies. With
+    `experts`, the name holds `{expert}` and `load` takes the expert's number as a second argument. `method` is the
+    format that `stored` belongs to, and `matrix` the shape of the whole weight that it encodes.
     """
 
     name: str
@@ -65,7 +65,8 @@ class Loadable(nn.Module):
         name = name or stored.name
         shape = (*leading, *loading.held_shape(stored, geometry))
         dtype = stored.held_dtype or stored.dtype or self.params_dtype
-        create = torch.zeros if self.device != "meta" and loading.padding(stored, geometry) else torch.empty
+        gaps = self.device != "meta" and (stored.lengths is not None or loading.padding(stored, geometry))
+        create = torch.zeros if gaps else torch.empty
         self._parameters[name] = nn.Parameter(create(shape, dtype=dtype, device=self.device), requires_grad=False)
         self.held[name] = Held(stored, geometry)
 
@@ -77,7 +78,7 @@ class Loadable(nn.Module):
             message = f"{self.qualified(stored.name)} has no axis to split, so every rank copies it whole"
             warnings.warn(message, UnsplitParameterWarning, stacklevel=2)
         try:
-            loading.load(stored, self.disk_geometry(geometry), param, loaded_weight, self.part_index(shard_id))
+            loading.load(stored, geometry, param, loaded_weight, self.part_index(shard_id))
         except LoadError as error:
             raise LoadError(self.qualified(str(error))) from None
 
@@ -95,9 +96,6 @@ class Loadable(nn.Module):
 
     def process_weights_after_loading(self) -> None:
         """Whatever must follow the last copy."""
-
-    def disk_geometry(self, geometry: Geometry) -> Geometry:
-        return geometry
 
     def part_index(self, shard_id: ShardId) -> int | None:
         if shard_id is not None:

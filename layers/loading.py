@@ -6,6 +6,8 @@ may have leading axes, such as a run of experts, which are carried along.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from layers.cuts import Box, Cut, Geometry, ceil_div
 from layers.errors import BlockCut, LoadError, ShardError
-from layers.formats.stored import Along, Shape, StoredTensor
+from layers.formats.stored import Along, Flat, Shape, StoredTensor
 
 
 class _Run(NamedTuple):
@@ -32,26 +34,51 @@ def _cuts(dim: Along, geometry: Geometry) -> tuple[Cut, ...]:
 
 
 def _on_disk(dim: Along, elements: int) -> int:
-    return ceil_div(elements, dim.per) * dim.stored
+    return ceil_div(elements * dim.stored, dim.per)
 
 
 def _held(dim: Along, elements: int) -> int:
-    return ceil_div(elements, dim.per // dim.repeat) * dim.stored
+    return ceil_div(elements * dim.stored, dim.per // dim.repeat)
 
 
+def _axes(stored: StoredTensor, geometry: Geometry) -> list[int | tuple[Along, tuple[Cut, ...]]]:
+    """Each stored dimension as a fixed size, or with the cuts that it follows."""
+    axes: list[int | tuple[Along, tuple[Cut, ...]]] = []
+    for dim in stored.dims:
+        if isinstance(dim, Flat):
+            elements = tuple(Cut.whole(part.total * geometry.input.total) for part in geometry.parts)
+            axes.append((Along("output", dim.per), elements))
+        else:
+            axes.append(dim if isinstance(dim, int) else (dim, _cuts(dim, geometry)))
+    return axes
+
+
+@lru_cache(4096)
 def _disk_dims(stored: StoredTensor, geometry: Geometry, part: int | None) -> Shape:
+    if stored.lengths:
+        return (stored.lengths[(part or 0) % len(stored.lengths)],)
     if part is not None:
         geometry = Geometry((geometry.parts[part],), geometry.input)
-    return tuple(
-        dim if isinstance(dim, int) else sum(_on_disk(dim, cut.total) for cut in _cuts(dim, geometry))
-        for dim in stored.dims
-    )
+    dims = []
+    for axis in _axes(stored, geometry):
+        if isinstance(axis, int):
+            dims.append(axis)
+            continue
+        dim, cuts = axis
+        if any(cut.total % dim.per for cut in cuts[:-1]):
+            raise ShardError(
+                f"{stored.checkpoint_name} cannot be read from one fused tensor: its parts "
+                f"({', '.join(str(part.total) for part in geometry.parts)} rows) meet inside a {dim.unit} of {dim.per}"
+            )
+        dims.append(sum(_on_disk(dim, cut.total) for cut in cuts))
+    return tuple(dims)
 
 
+@lru_cache(4096)
 def _held_dims(stored: StoredTensor, geometry: Geometry) -> Shape:
     dims = tuple(
-        dim if isinstance(dim, int) else sum(_held(dim, cut.size) for cut in _cuts(dim, geometry))
-        for dim in stored.dims
+        axis if isinstance(axis, int) else sum(_held(axis[0], cut.size) for cut in axis[1])
+        for axis in _axes(stored, geometry)
     )
     return (len(geometry.parts), *dims) if stored.fusing == "slot" else dims
 
@@ -67,28 +94,45 @@ def held_shape(stored: StoredTensor, geometry: Geometry) -> Shape:
     dims = _held_dims(stored, geometry)
     if stored.fusing == "slot" and stored.dims == (1,):
         return dims[:1]
+    if stored.fusing == "slot" and len(geometry.parts) == 1 and stored.lengths is None:
+        return dims[1:]
     return stored.in_memory(dims) if stored.in_memory else dims
 
 
-def check_alignment(stored: StoredTensor, geometry: Geometry, layer: str) -> None:
-    """Refuse a cut, or a joint between fused parts, that falls inside one stored entry."""
-    for dim in stored.dims:
-        if isinstance(dim, int) or dim.whole or dim.per == dim.repeat:
-            continue
+def require_multiple(cut: Cut, block: int, unit: str, layer: str, axis: str, why: str = "") -> None:
+    """Refuse a share that does not begin and end on a multiple of `block`."""
+    if cut.size % block or (cut.length and cut.start % block):
+        share = f"leaves {cut.size} on each rank, which is" if cut.size != cut.total else "is"
+        raise ShardError(
+            f"{layer}: {axis} width {cut.total} {share} not a multiple of the {unit} of {block}{why}",
+            BlockCut(layer, axis, cut.total, cut.size, block, unit),
+        )
+
+
+def check_alignment(
+    tensors: Iterable[StoredTensor], geometry: Geometry, layer: str, partial_parts: bool = False
+) -> None:
+    """Refuse a cut that falls inside one stored entry, and likewise a joint between parts, unless `partial_parts`."""
+    dims = [
+        dim
+        for stored in tensors
+        for dim in stored.dims
+        if isinstance(dim, Along) and dim.per != dim.repeat and not dim.whole
+    ]
+    # The coarsest unit is the one that a user has to meet, so it is the one reported.
+    for dim in sorted(dims, key=lambda dim: -dim.per):
         block, cuts = dim.per // dim.repeat, _cuts(dim, geometry)
         for index, cut in enumerate(cuts):
-            if (cut.size % block or cut.start % block) and (cut.is_split or index < len(cuts) - 1):
-                raise ShardError(
-                    f"{layer}: {dim.axis} width {cut.total} leaves {cut.size} on each rank, "
-                    f"which is not a multiple of the {dim.unit} of {block}",
-                    BlockCut(layer, dim.axis, cut.total, cut.size, block, dim.unit),
-                )
+            if dim.exact or cut.is_split or (index < len(cuts) - 1 and not partial_parts):
+                require_multiple(cut, block, dim.unit, layer, dim.axis)
+            if dim.exact and cut.total % block:
+                require_multiple(Cut.whole(cut.total), block, dim.unit, layer, dim.axis)
 
 
 def _runs(dim: Along, cut: Cut, source: int, target: int) -> list[_Run]:
     """Where `cut` lies in a stored dimension that has its part at `source`, and goes in one that has it at `target`."""
     if dim.repeat == 1:
-        return [_Run(source + cut.start // dim.per * dim.stored, target, _held(dim, cut.length))] if cut.length else []
+        return [_Run(source + cut.start * dim.stored // dim.per, target, _held(dim, cut.length))] if cut.length else []
     # On a finer grid, the first and last stored entry may be needed fewer times than those between.
     runs, first = [], cut.start // (dim.per // dim.repeat)
     position, stop = first, first + _held(dim, cut.length)
@@ -101,9 +145,9 @@ def _runs(dim: Along, cut: Cut, source: int, target: int) -> list[_Run]:
     return runs
 
 
-def _part_runs(dim: Along, geometry: Geometry, part: int | None) -> list[_Run]:
+def _part_runs(dim: Along, cuts: tuple[Cut, ...], part: int | None) -> list[_Run]:
     runs, source, target = [], 0, 0
-    for index, cut in enumerate(_cuts(dim, geometry)):
+    for index, cut in enumerate(cuts):
         if part is None or dim.axis == "input":
             runs += _runs(dim, cut, source, target)
         elif index == part:
@@ -122,6 +166,8 @@ def load(
 ) -> None:
     """Copy this rank's share of `loaded`, which holds one part or all of them, into `param`."""
     lead = tuple(param.shape[:leading])
+    if stored.lengths is not None and loaded.dim() and loaded.shape[-1] <= param.shape[-1]:
+        stored = stored._replace(lengths=(loaded.shape[-1],))
     expected, found = (*lead, *disk_shape(stored, geometry, part)), tuple(loaded.shape)
     # Writers disagree on whether a scalar is 0-d.
     if found != expected and not (prod(found) == prod(expected) == 1):
@@ -133,7 +179,10 @@ def load(
     if stored.fusing == "slot":
         slots = [target.select(leading, index) for index in (range(len(geometry.parts)) if part is None else [part])]
 
-    runs = [[_Run(0, 0, dim)] if isinstance(dim, int) else _part_runs(dim, geometry, part) for dim in stored.dims]
+    runs = [
+        [_Run(0, 0, size)] if isinstance(axis, int) else _part_runs(*axis, part)
+        for axis, size in zip(_axes(stored, geometry), disk_dims, strict=True)
+    ]
     for slot, piece in product(slots, product(*runs)):
         _copy(slot, source, piece, leading)
 
@@ -157,24 +206,28 @@ def part_view(stored: StoredTensor, geometry: Geometry, param: Tensor, part: int
     view = _viewed(param, _held_dims(stored, geometry))
     if stored.fusing == "slot":
         return view[part]
-    for axis, dim in enumerate(stored.dims):
-        if isinstance(dim, Along) and dim.axis == "output":
-            view = view.split([_held(dim, cut.size) for cut in _cuts(dim, geometry)], axis)[part]
+    for index, axis in enumerate(_axes(stored, geometry)):
+        if not isinstance(axis, int) and axis[0].axis == "output":
+            view = view.split([_held(axis[0], cut.size) for cut in axis[1]], index)[part]
     return view
 
 
 def padding(stored: StoredTensor, geometry: Geometry) -> list[Box]:
     """The disjoint boxes of the parameter that no checkpoint tensor fills."""
+    if stored.lengths:
+        slots, room = _held_dims(stored, geometry)
+        ends = [_disk_dims(stored, geometry, part)[0] for part in range(slots)]
+        return [((part, part + 1), (end, room)) for part, end in enumerate(ends) if end < room]
     if all(cut.length == cut.size for cut in (*geometry.parts, geometry.input)):
         return []
     spans: list[list[tuple[int, int, bool]]] = [[(0, len(geometry.parts), True)]] if stored.fusing == "slot" else []
-    for dim in stored.dims:
-        if isinstance(dim, int):
-            spans.append([(0, dim, True)])
+    for axis in _axes(stored, geometry):
+        if isinstance(axis, int):
+            spans.append([(0, axis, True)])
             continue
         spans.append([])
-        offset = 0
-        for cut in _cuts(dim, geometry):
+        (dim, cuts), offset = axis, 0
+        for cut in cuts:
             filled, end = offset + _held(dim, cut.length), offset + _held(dim, cut.size)
             spans[-1] += [span for span in ((offset, filled, True), (filled, end, False)) if span[0] < span[1]]
             offset = end

@@ -1,10 +1,10 @@
-"""The hook through which an engine refuses, pads or refines a format. The base class asks only what the format does."""
+"""The hook through which an engine refuses, pads or refines a format. The base class asks what the format does."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from layers.cuts import Cut, Geometry
+from layers.cuts import Cut, Geometry, ceil_div, round_up
 from layers.formats.base import LinearMethod
 from layers.parallel.group import Group
 
@@ -17,10 +17,24 @@ class ExpertShape(NamedTuple):
     up_method: LinearMethod
     down_method: LinearMethod
 
+    def checked(self, layer: str) -> ExpertShape:
+        up, down = Geometry((self.width,), self.hidden), Geometry((self.hidden,), self.width)
+        shape = self._replace(up_method=self.up_method.fitted(up), down_method=self.down_method.fitted(down))
+        shape.down_method.check(down, layer)
+        shape.up_method.check(up, layer)
+        return shape
+
+
+def dealt_in_runs(width: int, group: Group, run: int, pad_to: int = 1) -> Cut:
+    """Whole runs, as many as the first rank needs; the last ranks get fewer, in as much room."""
+    step = round_up(ceil_div(width, group.size), run)
+    return Cut.run(width, group.rank, step, round_up(step, pad_to))
+
 
 class FormatRules:
     def linear(self, method: LinearMethod, geometry: Geometry, layer: str) -> LinearMethod:
         """The format in which a linear layer is held. Raises `ShardError` for a shard that cannot be."""
+        method = method.fitted(geometry)
         method.check(geometry, layer)
         return method
 
@@ -28,10 +42,12 @@ class FormatRules:
         self, method: LinearMethod, hidden: int, width: int, group: Group, layer: str, pad_to: int | None = None
     ) -> ExpertShape:
         """How experts of `width` are cut over `group`. Raises `ShardError` for a shard that cannot be."""
-        shape = ExpertShape(Cut.whole(hidden), Cut.even(width, group, f"{layer}: expert width", pad_to), method, method)
-        method.check(Geometry((shape.width,), shape.hidden), layer)
-        method.check(Geometry((shape.hidden,), shape.width), layer)
-        return shape
+        if method.expert_run:
+            cut = dealt_in_runs(width, group, method.expert_run)
+        else:
+            cut = Cut.even(width, group, f"{layer}: expert width", pad_to)
+        share = cut.size if group.size > 1 else 0
+        return ExpertShape(Cut.whole(hidden), cut, method.refined(share, 0), method.refined(0, share)).checked(layer)
 
 
 PLAIN_RULES = FormatRules()

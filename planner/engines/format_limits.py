@@ -1,0 +1,98 @@
+"""What both engines' format rules are made of, and the advice that follows a refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeGuard
+
+from layers.cuts import Cut, ceil_div, round_up
+from layers.errors import BlockCut, ShardError
+from layers.formats.base import UNQUANTIZED, LinearMethod
+from layers.formats.bitblas import BitblasMethod
+from layers.formats.eight_bit import EightBitMethod
+from layers.formats.gptq import GptqMethod
+from layers.formats.grouped import GroupedMethod
+from layers.formats.marlin import MarlinMethod
+from layers.formats.per_part import PerPartMethod
+from layers.loading import require_multiple
+from planner.config.quantization import Quantization
+
+# Neither engine's expert kernels take a finer grid of scales than this.
+FINEST_GRID = 32
+MARLIN_GROUPS = (None, 32, 64, 128)
+
+
+def width_to_pad_to(cut: BlockCut) -> int:
+    """The next width that the same number of ranks can cut into whole blocks."""
+    return round_up(cut.total, cut.block * ceil_div(cut.total, cut.piece))
+
+
+def padding_advice(cut: BlockCut) -> str:
+    width = width_to_pad_to(cut)
+    return (
+        f"To keep this layout, pad that width from {cut.total} to {width} with zeros before quantizing "
+        f"({width // cut.block} × {cut.block})."
+    )
+
+
+def unsupported(engine: str, what: str) -> ShardError:
+    return ShardError(f'{engine} does not load {what}, at any layout; engine="torch" plans and verifies it')
+
+
+def refuse_unloadable(method: LinearMethod, engine: str) -> None:
+    """Both engines run GPTQ through their Marlin kernel alone, and repack it for that themselves."""
+    if isinstance(method, MarlinMethod | BitblasMethod):
+        layout = "Marlin" if isinstance(method, MarlinMethod) else "BitBLAS"
+        raise unsupported(engine, f"checkpoints saved in the {layout} layout")
+    if isinstance(method, GptqMethod):
+        if method.bits not in (4, 8):
+            raise unsupported(engine, f"GPTQ with {method.bits} bits (only 4 and 8)")
+        if not method.symmetric:
+            raise unsupported(engine, "asymmetric GPTQ (sym: false)")
+        if method.group_size not in MARLIN_GROUPS:
+            raise unsupported(engine, f"GPTQ with groups of {method.group_size} (only 32, 64, 128 and -1)")
+
+
+def has_blocks(method: LinearMethod) -> TypeGuard[EightBitMethod]:
+    return isinstance(method, EightBitMethod) and method.grid[0] not in (None, 1)
+
+
+def halved_groups(method: GroupedMethod, hidden: int, width: Cut, layer: str) -> GroupedMethod:
+    """Experts whose group is halved until it divides both of their sizes."""
+    if (group := method.group_size) is None:
+        return method
+    while (width.size % group or hidden % group) and group >= 2 * FINEST_GRID and group % 2 == 0:
+        group //= 2
+    why = f", the finest to which groups of {method.group_size} can be halved"
+    require_multiple(width, group, "quantization group", layer, "expert", why if group != method.group_size else "")
+    return method.refined(0, group)
+
+
+def warnings_for(
+    engine: str,
+    quantization: Quantization | None,
+    held: Iterable[LinearMethod],
+    checked: Callable[[LinearMethod], bool],
+) -> list[str]:
+    if quantization is None:
+        return []
+    methods = {part for m in held for part in (m.parts if isinstance(m, PerPartMethod) else [m])} - {UNQUANTIZED}
+    warnings = set()
+    if unchecked := sorted({method.name for method in methods if not checked(method)}):
+        warnings.add(
+            f"The verdict is unchecked: there is no record of {engine} loading {', '.join(unchecked)} weights with "
+            "these settings. The plan shows that the shards are sound, not that the engine has a kernel for them."
+        )
+    for method in methods:
+        if isinstance(method, EightBitMethod) and method.held_grid:
+            warnings.add(
+                f"This layout cuts the experts inside an FP8 block of {method.grid[0]}×{method.grid[1]}. {engine} "
+                "repeats their scales on a finer grid, which only its Triton kernels run; older versions refuse it. "
+                "Expert parallelism keeps the blocks whole."
+            )
+        if isinstance(method, GroupedMethod) and method.held_group:
+            warnings.add(
+                f"This layout cuts the experts inside a quantization group of {method.group_size}. {engine} repeats "
+                f"their scales in groups of {method.held_group} and leaves the Marlin kernel; older versions refuse it."
+            )
+    return [*quantization.notices, *sorted(warnings)]

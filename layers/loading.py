@@ -20,11 +20,11 @@ from layers.formats.stored import Along, Flat, Shape, StoredTensor
 
 
 class _Run(NamedTuple):
-    """`count` source entries from `source`, each written `repeat` times from `target`."""
+    """`entries` of the source from `source`, each written `repeat` times from `target`."""
 
     source: int
     target: int
-    count: int
+    entries: int
     repeat: int = 1
 
 
@@ -68,7 +68,7 @@ def _disk_dims(stored: StoredTensor, geometry: Geometry, part: int | None) -> Sh
         if any(cut.total % dim.per for cut in cuts[:-1]):
             raise ShardError(
                 f"{stored.checkpoint_name} cannot be read from one fused tensor: its parts "
-                f"({', '.join(str(part.total) for part in geometry.parts)} rows) meet inside a {dim.unit} of {dim.per}"
+                f"of {[part.total for part in geometry.parts]} rows meet inside one {dim.unit} of {dim.per}"
             )
         dims.append(sum(_on_disk(dim, cut.total) for cut in cuts))
     return tuple(dims)
@@ -191,12 +191,12 @@ def _copy(target: Tensor, source: Tensor, piece: tuple[_Run, ...], leading: int)
     target_shape, source_shape = target.shape, source.shape
     # From the last dimension, because a repeat adds one.
     for axis, run in reversed(list(enumerate(piece, leading))):
-        if run.count != source_shape[axis]:
-            source = source.narrow(axis, run.source, run.count)
-        if run.count * run.repeat != target_shape[axis]:
-            target = target.narrow(axis, run.target, run.count * run.repeat)
+        if run.entries != source_shape[axis]:
+            source = source.narrow(axis, run.source, run.entries)
+        if run.entries * run.repeat != target_shape[axis]:
+            target = target.narrow(axis, run.target, run.entries * run.repeat)
         if run.repeat > 1:
-            target = target.unflatten(axis, (run.count, run.repeat))
+            target = target.unflatten(axis, (run.entries, run.repeat))
             source = source.unsqueeze(axis + 1)
     target.copy_(source.expand_as(target) if any(run.repeat > 1 for run in piece) else source)
 

@@ -99,7 +99,7 @@ class Bnb4BitMethod(LinearMethod):
         return replace(self, straddle=True) if geometry.input.total % self.block else self
 
     def check(self, geometry: Geometry, layer: str) -> None:
-        if any(cut.size != cut.total and cut.total % cut.size for cut in (*geometry.parts, geometry.input)):
+        if any(cut.length < cut.size for cut in (*geometry.parts, geometry.input)):
             raise ShardError(f"{layer}: a bitsandbytes weight is stored flat, and cannot be padded")
         if geometry.input.is_split:
             loading.require_multiple(geometry.input, self.block, "4-bit block", layer, "input")
@@ -111,7 +111,12 @@ class Bnb4BitMethod(LinearMethod):
         packed = pack(shuffled(codes, _HIGH_FIRST), 4, self.storage)[:, None]
         tensors = {"weight": packed, "absmax": absmax, "quant_map": levels}
         dtype = str(weight.dtype).removeprefix("torch.")
-        state = {"quant_type": self.kind, "blocksize": self.block, "dtype": dtype, "shape": list(weight.shape)}
+        state: dict[str, Any] = {
+            "quant_type": self.kind,
+            "blocksize": self.block,
+            "dtype": dtype,
+            "shape": weight.shape,
+        }
         if self.nested:
             offset, nested_levels = absmax.mean(), torch.linspace(-1, 1, 256)
             tensors["absmax"], tensors["nested_absmax"] = _encoded(absmax - offset, nested_levels, NESTED_BLOCK)

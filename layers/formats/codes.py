@@ -23,7 +23,7 @@ def pack(codes: Tensor, bits: int, dtype: torch.dtype = torch.int32) -> Tensor:
     piece = bits if 8 % bits == 0 else 1
     pieces = _pieces(codes.to(torch.uint8), bits, piece)
     pieces = functional.pad(pieces, (0, -pieces.shape[-1] % (8 * dtype.itemsize // piece)))
-    return _joined(pieces, 8, piece).contiguous().view(dtype)
+    return _joined(pieces, 8, piece).flatten().contiguous().view(dtype).view(*codes.shape[:-1], -1)
 
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:

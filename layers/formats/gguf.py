@@ -147,7 +147,8 @@ class LazyGgufMethod(LinearMethod):
         super().create_weights(layer)
         layer.get_parameter("qweight_type").fill_(-1)
         for part in range(len(layer.geometry.parts)):
-            layer.register_parameter(f"qweight_{part}", UninitializedParameter(False, layer.device))
+            empty = UninitializedParameter(requires_grad=False, device=layer.device)  # type: ignore[call-arg]
+            setattr(layer, f"qweight_{part}", empty)
             layer.part_of[f"qweight_{part}"] = part
 
     def materialize(self, layer: LinearBase, param: Tensor) -> None:

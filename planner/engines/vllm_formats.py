@@ -49,7 +49,8 @@ class VllmFormatRules(FormatRules):
             return method
         method = _loadable(method)
         if isinstance(method, GptqMethod) and method.group_size:
-            require_multiple(geometry.input, method.group_size, "quantization group", layer, "input", _WRONG_SCALES)
+            why = _WRONG_SCALES if geometry.input.is_split else ""
+            require_multiple(geometry.input, method.group_size, "quantization group", layer, "input", why)
         return super().linear(method, geometry, layer)
 
     def experts(

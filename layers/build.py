@@ -1,0 +1,75 @@
+"""Everything that one rank needs in order to build its part of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+import torch
+
+from layers.formats.base import QuantConfig
+from layers.formats.rules import PLAIN_RULES, FormatRules
+from layers.habits import Habits
+from layers.linear import LinearOptions
+from layers.loadable import Device
+from layers.parallel.group import ALONE, Group
+from layers.parallel.mesh import Mesh
+
+# Padded widths grow to shares of this multiple, which suits CPU kernels.
+PADDED_WIDTH_MULTIPLE = 32
+
+
+class PlainOptions(TypedDict):
+    prefix: str
+    params_dtype: torch.dtype
+    device: Device
+
+
+@dataclass(frozen=True)
+class Build:
+    """`stores` says whether the checkpoint has a module or tensor of some name, where its headers are at hand."""
+
+    mesh: Mesh = field(default_factory=Mesh)
+    habits: Habits = field(default_factory=Habits)
+    dtype: torch.dtype = torch.float32
+    kv_dtype: torch.dtype = torch.float32
+    device: Device = None
+    quant_config: QuantConfig | None = None
+    format_rules: FormatRules = PLAIN_RULES
+    pad: bool = False
+    stores: Callable[[str], bool] | None = None
+
+    @property
+    def pad_to(self) -> int | None:
+        return PADDED_WIDTH_MULTIPLE if self.pad else None
+
+    def plain(self, prefix: str, dtype: torch.dtype | None = None) -> PlainOptions:
+        return {"prefix": prefix, "params_dtype": dtype or self.dtype, "device": self.device}
+
+    def linear(
+        self,
+        prefix: str,
+        group: Group = ALONE,
+        parts: tuple[str, ...] = (),
+        *,
+        fused_on_disk: bool = False,
+        transposed: bool = False,
+        quantized: bool = True,
+    ) -> LinearOptions:
+        """Options for a linear layer. `parts` names its modules in a checkpoint that stores them apart."""
+        if parts and self.stores:
+            apart, fused = self.stores(f"{prefix.rpartition('.')[0]}.{parts[0]}"), self.stores(prefix)
+            fused_on_disk = fused_on_disk if apart == fused else fused
+        return {
+            "prefix": prefix,
+            "params_dtype": self.dtype,
+            "device": self.device,
+            "group": group,
+            "quant_config": self.quant_config if quantized else None,
+            "format_rules": self.format_rules if quantized else PLAIN_RULES,
+            "stored_as": () if fused_on_disk else parts,
+            "transposed": transposed,
+            "pad_to": self.pad_to,
+            "return_bias": False,
+        }

@@ -1,0 +1,130 @@
+"""The fields that most decoders name alike. A family reads these and changes what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from layers.activation import ACTIVATIONS
+from layers.attention.grouped import AttentionSpec
+from layers.block import BlockSpec
+from layers.errors import ConfigError
+from layers.mlp import MlpSpec
+from layers.models.fields import Fields
+from layers.models.rope_fields import max_positions, read_rotary
+from layers.models.spec import ModelSpec
+from layers.moe.experts import ExpertsSpec
+from layers.moe.router import RouterSpec
+from layers.norm import NormSpec
+from layers.parts import FeedForwardSpec, MixerSpec
+
+DECODER_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+PREDICTION_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+
+
+def decoder_defaults(
+    hidden: int, width: int, layers: int, heads: int, vocab: int, positions: int, **others: Any
+) -> dict[str, Any]:
+    return {
+        **DECODER_DEFAULTS,
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": positions,
+        **others,
+    }
+
+
+def read_norm(fields: Fields, offset: float = 0.0) -> NormSpec:
+    return NormSpec(fields.number("rms_norm_eps"), offset=offset)
+
+
+def read_activation(fields: Fields, *names: str) -> str:
+    return fields.text(*(names or ("hidden_act",)), choices=tuple(ACTIVATIONS))
+
+
+def read_heads(fields: Fields) -> tuple[int, int, int]:
+    """Heads, KV heads and the size of each."""
+    hidden, heads = fields.size("hidden_size", "n_embd"), fields.size("num_attention_heads", "n_head")
+    kv_heads = fields.optional_size("num_key_value_heads") or heads
+    if heads % kv_heads:
+        raise ConfigError(f"num_attention_heads {heads} is not a multiple of num_key_value_heads {kv_heads}")
+    head_size = fields.optional_size("head_dim")
+    if head_size is None and hidden % heads:
+        raise ConfigError(f"the config has no head_dim, and hidden_size {hidden} does not divide by {heads} heads")
+    if not fields.has("num_key_value_heads") and "num_attention_heads" in fields.values:
+        fields.defaulted[f"{fields.path}num_key_value_heads"] = kv_heads
+    return heads, kv_heads, head_size or hidden // heads
+
+
+def read_attention(fields: Fields, layer_type: str | None = None, **changes: Any) -> AttentionSpec:
+    heads, kv_heads, head_size = read_heads(fields)
+    bias, rotary = fields.flag("attention_bias"), read_rotary(fields, head_size, layer_type)
+    attention = AttentionSpec(fields.size("hidden_size"), heads, kv_heads, head_size, None, rotary, bias, bias)
+    return replace(attention, **changes)
+
+
+def windowed(attention: AttentionSpec, window: int | None) -> AttentionSpec:
+    return replace(attention, reach="sliding", window=window) if window else attention
+
+
+def sliding_layers(fields: Fields, fallback: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer has a sliding window: from `layer_types`, or else the family's own pattern."""
+    layers = fields.layer_count()
+    types = fields.per_layer("layer_types", layers, ("sliding_attention", "full_attention"))
+    return [kind == "sliding_attention" for kind in types] if types else [fallback(layer) for layer in range(layers)]
+
+
+def read_mlp(fields: Fields, width: int | None = None, **changes: Any) -> MlpSpec:
+    width = width or fields.size("intermediate_size")
+    return MlpSpec(fields.size("hidden_size"), width, read_activation(fields), **changes)
+
+
+def read_experts(fields: Fields, count: int, width_field: str = "moe_intermediate_size", **changes: Any) -> ExpertsSpec:
+    return ExpertsSpec(count, fields.size("hidden_size"), fields.size(width_field), read_activation(fields), **changes)
+
+
+def read_router(fields: Fields, count: int, **changes: Any) -> RouterSpec:
+    top_k = fields.size("num_experts_per_tok", "num_experts_per_token", "experts_per_token", most=count)
+    return RouterSpec(count, top_k, **changes)
+
+
+def read_block(
+    fields: Fields, mixer: MixerSpec | None, feed_forward: FeedForwardSpec | None, **changes: Any
+) -> BlockSpec:
+    return replace(BlockSpec(fields.size("hidden_size"), read_norm(fields), mixer, feed_forward), **changes)
+
+
+def read_model(fields: Fields, blocks: Iterable[BlockSpec], **changes: Any) -> ModelSpec:
+    """The final norm is like those of the first block."""
+    blocks = tuple(blocks)
+    model = ModelSpec(
+        hidden=blocks[0].hidden,
+        vocab=fields.size("vocab_size"),
+        max_positions=max_positions(fields),
+        blocks=blocks,
+        norm=blocks[0].norm,
+        tied=fields.flag("tie_word_embeddings"),
+        notes=_prediction_notes(fields),
+    )
+    return replace(model, **changes)
+
+
+def _prediction_notes(fields: Fields) -> tuple[str, ...]:
+    if not fields.optional_size(*PREDICTION_FIELDS):
+        return ()
+    return ("Multi-token-prediction layers are left out: engines load them only for speculative decoding.",)
+
+
+def under_prefix(model: ModelSpec, body: str, head: str | None = None) -> ModelSpec:
+    """The same language model, stored under `body` in place of "model"."""
+    return replace(
+        model,
+        embedding_name=body + model.embedding_name.removeprefix("model"),
+        layers_name=body + model.layers_name.removeprefix("model"),
+        norm_name=body + model.norm_name.removeprefix("model"),
+        head_name=head or model.head_name,
+    )

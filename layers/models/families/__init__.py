@@ -1,0 +1,1 @@
+"""One file for each model family. Each lists its `FAMILIES`, and the registry finds them."""

@@ -1,0 +1,121 @@
+"""DeepSeek V2, V3 and V3.2, and Kimi K2 and GLM-5, which share their layers: latent attention and many experts."""
+
+from dataclasses import replace
+
+from layers.attention.latent import IndexerSpec, LatentAttentionSpec
+from layers.errors import ConfigError
+from layers.models.common import decoder_defaults, read_block, read_experts, read_mlp, read_model, read_router
+from layers.models.fields import Fields
+from layers.models.registry import Family
+from layers.models.rope_fields import read_rotary, rope_fields
+from layers.models.spec import ModelSpec
+from layers.moe.layer import MoeSpec
+from layers.norm import NormSpec
+from layers.parts import FeedForwardSpec
+from layers.rotary import yarn_magnitude
+
+LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+V2_DEFAULTS = decoder_defaults(
+    4096, 11008, 32, 32, 102400, 2048, **LATENT, n_routed_experts=64, n_shared_experts=2, moe_intermediate_size=1407,
+    first_k_dense_replace=0, routed_scaling_factor=1.0, topk_method="greedy", scoring_func="softmax",
+)  # fmt: skip
+V3_DEFAULTS = decoder_defaults(
+    7168, 18432, 61, 128, 129280, 4096, **LATENT, n_routed_experts=256, n_shared_experts=1, moe_intermediate_size=2048,
+    num_experts_per_tok=8, first_k_dense_replace=3, routed_scaling_factor=2.5, n_group=8, topk_group=4,
+    norm_topk_prob=True, topk_method="noaux_tc", scoring_func="sigmoid",
+)  # fmt: skip
+V32_DEFAULTS = {
+    **V3_DEFAULTS,
+    "max_position_embeddings": 163840,
+    "index_topk": 2048,
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+}
+GLM5_DEFAULTS = V32_DEFAULTS | decoder_defaults(
+    6144, 12288, 78, 64, 154880, 202752, q_lora_rank=2048, qk_nope_head_dim=192, v_head_dim=256,
+    n_group=1, topk_group=1, rms_norm_eps=1e-5, index_n_heads=32,
+)  # fmt: skip
+
+
+def read_latent_attention(fields: Fields) -> LatentAttentionSpec:
+    nope, rope = fields.size("qk_nope_head_dim"), fields.size("qk_rope_head_dim")
+    rotary = read_rotary(fields, rope, interleaved=not fields.has("rope_interleave") or fields.flag("rope_interleave"))
+    sharpening = yarn_magnitude(rotary.factor, rope_fields(fields).optional_number("mscale_all_dim") or 0.0)
+    return LatentAttentionSpec(
+        hidden=fields.size("hidden_size"),
+        heads=fields.size("num_attention_heads"),
+        q_rank=fields.optional_size("q_lora_rank"),
+        kv_rank=fields.size("kv_lora_rank"),
+        nope_size=nope,
+        v_head_size=fields.size("v_head_dim"),
+        rotary=replace(rotary, size=rope),
+        norm=NormSpec(1e-6),
+        scale=(nope + rope) ** -0.5 * sharpening * sharpening,
+        bias=fields.flag("attention_bias"),
+    )
+
+
+def read_moe(fields: Fields) -> MoeSpec:
+    count = fields.expert_count("n_routed_experts")
+    method = fields.text("topk_method", choices=("greedy", "group_limited_greedy", "noaux_tc"))
+    groups = 1 if method == "greedy" else fields.optional_size("n_group") or 1
+    if count % groups:
+        raise ConfigError(f"{count} routed experts do not divide into n_group {groups}")
+    router = read_router(
+        fields,
+        count,
+        scoring=fields.text("scoring_func", choices=("softmax", "sigmoid")),
+        normalize=fields.flag("norm_topk_prob"),
+        scale=fields.number("routed_scaling_factor"),
+        groups=groups,
+        top_groups=fields.size("topk_group", most=groups) if groups > 1 else 1,
+        correction="gate.e_score_correction_bias" if method == "noaux_tc" else None,
+    )
+    experts, shared = read_experts(fields, count), fields.optional_size("n_shared_experts", most=fields.max_experts)
+    return MoeSpec(router, experts, read_mlp(fields, shared * experts.width) if shared else None)
+
+
+def feed_forwards(fields: Fields) -> list[FeedForwardSpec]:
+    """Each layer's: a few dense ones, then experts."""
+    layers = fields.layer_count()
+    if types := fields.per_layer("mlp_layer_types", layers, ("dense", "sparse")):
+        sparse = [kind == "sparse" for kind in types]
+    else:
+        first, step = fields.size("first_k_dense_replace", least=0), fields.optional_size("moe_layer_freq") or 1
+        sparse = [layer >= first and layer % step == 0 for layer in range(layers)]
+    moe = read_moe(fields)
+    return [moe if routed else read_mlp(fields) for routed in sparse]
+
+
+def describe(fields: Fields) -> ModelSpec:
+    attention = read_latent_attention(fields)
+    return read_model(fields, [read_block(fields, attention, mlp) for mlp in feed_forwards(fields)])
+
+
+def _indexed_layers(fields: Fields) -> list[bool]:
+    """Whether each layer has an indexer of its own."""
+    layers = fields.layer_count()
+    if types := fields.per_layer("indexer_types", layers, ("full", "shared")):
+        return [kind == "full" for kind in types]
+    if fields.has("index_topk_pattern"):
+        return [kind != "S" for kind in fields.text("index_topk_pattern").ljust(layers)[:layers]]
+    step = fields.optional_size("index_topk_freq") or 1
+    offset = fields.size("index_skip_topk_offset", least=0) if fields.has("index_skip_topk_offset") else 2
+    return [max(layer - offset + 1, 0) % step == 0 for layer in range(layers)]
+
+
+def describe_sparse(fields: Fields) -> ModelSpec:
+    plain = replace(read_latent_attention(fields), sparse=True)
+    indexer = IndexerSpec(fields.size("index_n_heads"), fields.size("index_head_dim"), fields.size("index_topk"))
+    kinds = plain, replace(plain, indexer=indexer)
+    layers = zip(_indexed_layers(fields), feed_forwards(fields), strict=True)
+    blocks = [read_block(fields, kinds[indexed], mlp) for indexed, mlp in layers]
+    return read_model(fields, blocks, no_forward="sparse attention's indexer has no forward here")
+
+
+FAMILIES = (
+    Family("deepseek_v2", "DeepSeek V2", ("DeepseekV2ForCausalLM",), describe, V2_DEFAULTS),
+    Family("deepseek_v3", "DeepSeek V3, Kimi K2", ("DeepseekV3ForCausalLM",), describe, V3_DEFAULTS, ("kimi_k2",)),
+    Family("deepseek_v32", "DeepSeek V3.2", ("DeepseekV32ForCausalLM",), describe_sparse, V32_DEFAULTS),
+    Family("glm_moe_dsa", "GLM-5", ("GlmMoeDsaForCausalLM",), describe_sparse, GLM5_DEFAULTS),
+)

@@ -1,0 +1,34 @@
+"""Mistral: Llama without biases, and with a sliding window where the config has one."""
+
+from layers.block import BlockSpec
+from layers.models.common import (
+    decoder_defaults,
+    read_attention,
+    read_block,
+    read_mlp,
+    read_model,
+    sliding_layers,
+    windowed,
+)
+from layers.models.fields import Fields
+from layers.models.registry import Family
+from layers.models.spec import ModelSpec
+from layers.parts import FeedForwardSpec
+
+DEFAULTS = decoder_defaults(4096, 14336, 32, 32, 32000, 131072, num_key_value_heads=8, sliding_window=4096)
+
+
+def blocks(fields: Fields, feed_forward: FeedForwardSpec, feed_forward_name: str = "mlp") -> list[BlockSpec]:
+    full = read_attention(fields, qkv_bias=False, out_bias=False)
+    kinds = [
+        read_block(fields, attention, feed_forward, feed_forward_name=feed_forward_name)
+        for attention in (full, windowed(full, fields.optional_size("sliding_window")))
+    ]
+    return [kinds[slides] for slides in sliding_layers(fields, lambda layer: True)]
+
+
+def describe(fields: Fields) -> ModelSpec:
+    return read_model(fields, blocks(fields, read_mlp(fields)))
+
+
+FAMILIES = (Family("mistral", "Mistral", ("MistralForCausalLM",), describe, DEFAULTS),)

@@ -1,0 +1,18 @@
+"""Phi-3 and Phi-4: Llama with q, k, v and gate, up already fused in the checkpoint."""
+
+from layers.models.common import decoder_defaults, read_attention, read_block, read_mlp, read_model, windowed
+from layers.models.fields import Fields
+from layers.models.registry import Family
+from layers.models.spec import ModelSpec
+
+DEFAULTS = decoder_defaults(3072, 8192, 32, 32, 32064, 4096, rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+
+
+def describe(fields: Fields) -> ModelSpec:
+    attention = read_attention(fields, qkv_bias=False, out_bias=False, fused_on_disk=True)
+    attention = windowed(attention, fields.optional_size("sliding_window"))
+    block = read_block(fields, attention, read_mlp(fields, fused_on_disk=True))
+    return read_model(fields, [block] * fields.layer_count())
+
+
+FAMILIES = (Family("phi3", "Phi-3/4", ("Phi3ForCausalLM",), describe, DEFAULTS),)

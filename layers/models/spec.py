@@ -1,0 +1,43 @@
+"""A model as data: what a family reads out of a config, and all that building it needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from layers.block import BlockSpec
+from layers.build import Build
+from layers.models.ends import Ends
+from layers.norm import NormSpec
+from layers.parts import ModuleSpec
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The `*_name` fields are the checkpoint's. `towers` are vision and audio modules, by name.
+
+    `no_forward` says why the model can be loaded but not run, if so. `notes` are for the plan's warnings.
+    """
+
+    hidden: int
+    vocab: int
+    max_positions: int
+    blocks: tuple[BlockSpec, ...]
+    norm: NormSpec
+    tied: bool = False
+    embedding_name: str = "model.embed_tokens"
+    layers_name: str = "model.layers"
+    norm_name: str = "model.norm"
+    head_name: str = "lm_head"
+    positions_name: str | None = None
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    towers: tuple[tuple[str, ModuleSpec], ...] = ()
+    no_forward: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def build_ends(self, build: Build) -> Ends:
+        return Ends(self, build)
+
+    def layer_name(self, layer: int | str) -> str:
+        return f"{self.layers_name}.{layer}"

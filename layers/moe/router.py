@@ -1,0 +1,71 @@
+"""The router, which is whole on every rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from layers.build import Build
+from layers.formats.stored import StoredTensor
+from layers.loadable import Weights
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """Experts are picked from the best `top_groups` of `groups`.
+
+    `correction` names a stored bias, beside the router, that steers the choice and leaves the weights alone.
+    """
+
+    experts: int
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    correction: str | None = None
+    bias: bool = False
+    name: str = "gate"
+
+    def build(self, build: Build, hidden: int, prefix: str) -> nn.Module:
+        """A module that maps rows to the weights and the numbers of their experts."""
+        return Router(self, hidden, build, prefix)
+
+
+class Router(nn.Module):
+    def __init__(self, spec: RouterSpec, hidden: int, build: Build, prefix: str) -> None:
+        super().__init__()
+        self.spec = spec
+        tensors = [StoredTensor("weight", (spec.experts, hidden)), StoredTensor("bias", (spec.experts,))]
+        self.gate = Weights(
+            *tensors[: 1 + spec.bias], **build.plain(f"{prefix}.{spec.name}", build.habits.router_dtype)
+        )
+        if spec.correction:
+            owner, _, name = f"{prefix}.{spec.correction}".rpartition(".")
+            self.correction = Weights(StoredTensor(name, (spec.experts,), torch.float32), **build.plain(owner))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        logits = functional.linear(x.float(), *(param.float() for param in self.gate.parameters()))
+        scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
+        merit = scores + next(self.correction.parameters()) if spec.correction else scores
+        chosen = self._within_best_groups(merit).topk(spec.top_k, -1).indices
+        weights = scores.gather(-1, chosen)
+        if spec.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * spec.scale, chosen
+
+    def _within_best_groups(self, merit: Tensor) -> Tensor:
+        spec = self.spec
+        if spec.groups == 1:
+            return merit
+        by_group = merit.unflatten(-1, (spec.groups, spec.experts // spec.groups))
+        group_merit = by_group.topk(2 if spec.correction else 1, -1).values.sum(-1)
+        best = group_merit.topk(spec.top_groups, -1).indices
+        kept = torch.zeros_like(group_merit, dtype=torch.bool).scatter(-1, best, True)
+        return by_group.masked_fill(~kept.unsqueeze(-1), -torch.inf).flatten(-2)

@@ -28,9 +28,16 @@ class Habits:
     fuse_shared_expert: bool = False
     router_dtype: torch.dtype | None = None
     sparse_cache_keeps_rope_wide: bool = False
+    sink_heads_multiple: int = 1
+    # With weights in these formats, a delta net's two narrow gate projections are whole on every rank.
+    whole_gates_in_formats: tuple[str, ...] = ()
+
+    # A recurrent state's type is the config's, if that is read; else this one; else the model's.
+    reads_state_dtype: bool = True
+    state_dtype: torch.dtype | None = None
 
     # What a pipeline stage holds although it has no use for it.
-    on_every_stage: frozenset[Literal["embedding", "norm", "head", "vision"]] = frozenset()
+    on_every_stage: frozenset[Literal["embedding", "norm", "head", "vision", "stream_merger"]] = frozenset()
     # The last stage's copy of a tied embedding is named as the head.
     tied_copy_is_head: bool = False
 

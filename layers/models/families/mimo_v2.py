@@ -1,0 +1,84 @@
+"""MiMo-V2-Flash: full layers, and windowed ones with sinks and twice the KV heads; values narrower than keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from layers.attention.grouped import Attention, AttentionSpec
+from layers.block import BlockSpec
+from layers.build import Build
+from layers.loadable import Weights
+from layers.models.common import decoder_defaults, read_attention, read_heads, read_mlp, read_model, windowed
+from layers.models.families.deepseek import read_moe
+from layers.models.fields import Fields
+from layers.models.registry import Family
+from layers.models.spec import ModelSpec
+from layers.norm import NormSpec
+
+DEFAULTS = decoder_defaults(
+    4096, 16384, 48, 64, 152576, 131072, num_key_value_heads=4, head_dim=192, v_head_dim=128, sliding_window=129,
+    rms_norm_eps=1e-5, rope_theta=5e6, partial_rotary_factor=0.334, attention_value_scale=0.707, n_routed_experts=256,
+    moe_intermediate_size=2048, num_experts_per_tok=8, routed_scaling_factor=1.0, n_group=1, topk_group=1,
+    norm_topk_prob=True, topk_method="noaux_tc", scoring_func="sigmoid",
+)  # fmt: skip
+WINDOW_FIELDS = "num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim", "rope_theta"
+
+
+@dataclass(frozen=True)
+class ScaledValuesSpec(AttentionSpec):
+    value_scale: float = 1.0
+
+    def build(self, build: Build, prefix: str) -> ScaledValuesAttention:
+        return ScaledValuesAttention(self, build, prefix)
+
+
+class ScaledValuesAttention(Attention):
+    def __init__(self, spec: ScaledValuesSpec, build: Build, prefix: str) -> None:
+        super().__init__(spec, build, prefix)
+        self.value_scale = spec.value_scale
+        if spec.sinks:
+            stored, geometry = self.sinks.held["sinks"]
+            stored = stored._replace(disk_name="attention_sink_bias")
+            self.sinks = Weights(stored, geometry=geometry, **build.plain(prefix))
+
+    def prepare(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return super().prepare(query, key, value * self.value_scale)
+
+
+def _attention(fields: Fields, layer_type: str, sinks: bool) -> AttentionSpec:
+    plain = read_attention(fields, layer_type, v_head_size=fields.size("v_head_dim"), out_bias=False, sinks=sinks)
+    return ScaledValuesSpec(**vars(plain), value_scale=fields.optional_number("attention_value_scale") or 1.0)
+
+
+def _windowed_attention(fields: Fields) -> AttentionSpec:
+    own = {name: fields.values[f"swa_{name}"] for name in WINDOW_FIELDS if fields.has(f"swa_{name}")}
+    values = {**fields.values, "num_key_value_heads": 2 * read_heads(fields)[1], "rope_theta": 10000.0, **own}
+    sinks = not fields.has("add_swa_attention_sink_bias") or fields.flag("add_swa_attention_sink_bias")
+    # The older field does not count the query's own token.
+    earlier = fields.optional_size("sliding_window_size")
+    window = earlier + 1 if earlier else fields.size("sliding_window")
+    return windowed(_attention(replace(fields, values=values), "sliding_attention", sinks), window)
+
+
+def _marked(fields: Fields, name: str, choices: tuple[str, str], older_name: str) -> list[bool] | None:
+    """Whether each layer is of the second kind, which the older field marks with a 1."""
+    layers = fields.layer_count()
+    marks = fields.per_layer(name, layers, choices) or fields.per_layer(older_name, layers, (0, 1))
+    return [mark in (choices[1], 1) for mark in marks] if marks else None
+
+
+def describe(fields: Fields) -> ModelSpec:
+    layers = range(fields.layer_count())
+    slides = _marked(fields, "layer_types", ("full_attention", "sliding_attention"), "hybrid_layer_pattern")
+    routed = _marked(fields, "mlp_layer_types", ("dense", "sparse"), "moe_layer_freq")
+    slides = slides or [layer > 0 and (layer + 1) % 6 > 0 for layer in layers]
+    routed = routed or [layer > 0 for layer in layers]
+    full = _attention(fields, "full_attention", fields.flag("add_full_attention_sink_bias"))
+    mixers, mlps = (full, _windowed_attention(fields)), (read_mlp(fields), read_moe(fields))
+    norm = NormSpec(fields.number("rms_norm_eps", "layernorm_epsilon"))
+    return read_model(fields, [BlockSpec(full.hidden, norm, mixers[slides[i]], mlps[routed[i]]) for i in layers])
+
+
+FAMILIES = (Family("mimo_v2_flash", "MiMo-V2-Flash", ("MiMoV2FlashForCausalLM",), describe, DEFAULTS),)

@@ -1,0 +1,59 @@
+"""Hyper-connections: a residual of several streams, mixed around each half of a block. They have no forward."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from layers.block import Block, BlockSpec
+from layers.build import Build
+from layers.formats.stored import StoredTensor
+from layers.loadable import Weights
+from layers.models.ends import Ends
+from layers.models.spec import ModelSpec
+
+
+def _mixing(name: str, outputs: int, inputs: int, scales: int) -> list[StoredTensor]:
+    shapes = {"fn": (outputs, inputs), "base": (outputs,), "scale": (scales,)}
+    return [StoredTensor(f"hc_{name}_{part}", shape, torch.float32) for part, shape in shapes.items()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamsBlockSpec(BlockSpec):
+    streams: int
+
+    def build(self, build: Build, prefix: str) -> StreamsBlock:
+        return StreamsBlock(self, build, prefix)
+
+
+class StreamsBlock(Block):
+    """Each half reads one blend of the streams, so a block's collectives are no wider than an ordinary one's."""
+
+    def __init__(self, spec: StreamsBlockSpec, build: Build, prefix: str) -> None:
+        super().__init__(spec, build, prefix)
+        # A weight to read each stream, one to write it, and one for each pair of streams.
+        outputs, inputs = (2 + spec.streams) * spec.streams, spec.streams * spec.hidden
+        halves = spec.mixer_name, spec.feed_forward_name
+        tensors = [stored for half in halves for stored in _mixing(half, outputs, inputs, 3)]
+        self.mixing = Weights(*tensors, **build.plain(prefix))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamsModelSpec(ModelSpec):
+    streams: int
+
+    def build_ends(self, build: Build) -> StreamsEnds:
+        return StreamsEnds(self, build)
+
+
+class StreamsEnds(Ends):
+    """Every stream travels between stages, and the last stage merges them before its norm."""
+
+    def __init__(self, spec: StreamsModelSpec, build: Build) -> None:
+        super().__init__(spec, build)
+        width = spec.streams * spec.hidden
+        self.link = replace(self.link, width=width, residual_apart=False)
+        if self.last or "stream_merger" in build.habits.on_every_stage:
+            body = spec.layers_name.rpartition(".")[0]
+            self.merger = Weights(*_mixing("head", spec.streams, width, 1), **build.plain(body))

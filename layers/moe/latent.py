@@ -1,0 +1,45 @@
+"""Experts that work in a space narrower than the residual stream, between two projections that every rank holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+from layers.build import Build
+from layers.linear import ReplicatedLinear
+from layers.moe.layer import Moe, MoeSpec
+from layers.parallel.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMoeSpec(MoeSpec):
+    """`experts.hidden` is the latent's width. The router and the shared expert read the whole stream of `hidden`."""
+
+    hidden: int
+    projection_bias: bool = False
+
+    def build(self, build: Build, prefix: str) -> LatentMoe:
+        return LatentMoe(self, build, prefix)
+
+
+class LatentMoe(Moe):
+    def __init__(self, spec: LatentMoeSpec, build: Build, prefix: str) -> None:
+        super().__init__(spec, build, prefix)
+        latent, bias = spec.experts.hidden, spec.projection_bias
+        self.router = spec.router.build(build, spec.hidden, prefix)
+        self.narrowing = ReplicatedLinear(spec.hidden, latent, bias, **build.linear(f"{prefix}.fc1_latent_proj"))
+        self.widening = ReplicatedLinear(latent, spec.hidden, bias, **build.linear(f"{prefix}.fc2_latent_proj"))
+
+    def _can_fuse(self, build: Build, prefix: str, shared: str) -> bool:
+        return False
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        weights, chosen = self.router(x)
+        routed = self.dispatcher.run(self.experts, self.narrowing(x), weights, chosen, batch)
+        output = functional.linear(routed, self.widening.local_weight().to(x.dtype))
+        # The result is a partial sum, to which one rank adds the bias.
+        if self.widening.bias is not None and self.dispatcher.mesh[self.scope].rank == 0:
+            output = output + self.widening.bias.to(x.dtype)
+        return output + self.shared(x) if self.shared else output

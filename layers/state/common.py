@@ -1,0 +1,43 @@
+"""What gated delta nets and Mamba-2 share: heads that come in groups, a short convolution, and a state."""
+
+from __future__ import annotations
+
+import torch
+
+from layers.build import Build
+from layers.cache import Cache
+from layers.cuts import Cut, Geometry, Heads, ceil_div
+from layers.errors import ShardError
+from layers.formats.stored import BIAS, OUTPUT, StoredTensor
+from layers.loadable import Weights
+
+DECAY = StoredTensor("A_log", (OUTPUT,), held_dtype=torch.float32)
+STEP_BIAS = StoredTensor("dt_bias", (OUTPUT,))
+
+
+def split_by_groups(heads: int, groups: int, build: Build, layer: str, group_name: str) -> Heads:
+    """Whole groups, each with its heads. The groups take the place of KV heads."""
+    ranks = build.mesh["attention"]
+    if groups % ranks.size and not build.pad:
+        raise ShardError(f"{layer}: {groups} {group_name} do not divide by {ranks.size} ranks")
+    own = Cut.run(groups, ranks.rank, ceil_div(groups, ranks.size))
+    return Heads(own.times(heads // groups), own, 1)
+
+
+class ShortConvolution(Weights):
+    """One filter of `kernel` taps for each channel. Each fused part of the channels is cut on its own."""
+
+    def __init__(self, parts: tuple[Cut, ...], kernel: int, bias: bool, build: Build, prefix: str) -> None:
+        tensors = (StoredTensor("weight", (OUTPUT, 1, kernel)), BIAS)[: 1 + bias]
+        super().__init__(*tensors, geometry=Geometry(parts), **build.plain(prefix))
+        self.remembered_bytes = Geometry(parts).output_size * (kernel - 1) * build.dtype.itemsize
+
+
+def state_cache(
+    heads: Heads, elements_per_head: int, declared: torch.dtype | None, convolution: ShortConvolution, build: Build
+) -> Cache:
+    """One request's state: a matrix for each head, and the last inputs of the convolution."""
+    habits = build.habits
+    dtype = (declared if habits.reads_state_dtype else None) or habits.state_dtype or build.dtype
+    matrices = heads.query.size * elements_per_head * dtype.itemsize
+    return Cache("state", heads, state_bytes=matrices + convolution.remembered_bytes)

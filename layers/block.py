@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from layers.build import Build
 from layers.cache import Cache
+from layers.moe.layer import MoeSpec
 from layers.norm import NormSpec
 from layers.parallel.batch import Batch
 from layers.parallel.exchange import ATTENTION, AcrossReplicas, Exchange, ShareOfTokens, WithinReplica
@@ -17,7 +18,7 @@ from layers.parts import FeedForward, FeedForwardSpec, MixerSpec
 
 @dataclass(frozen=True)
 class BlockSpec:
-    """Either half may be absent. The `*_norm` fields are names; an `after_*` norm is applied before the residual add."""
+    """Either half may be absent. The `*_norm` fields are names; an `after_*` norm precedes the residual add."""
 
     hidden: int
     norm: NormSpec
@@ -30,6 +31,10 @@ class BlockSpec:
     feed_forward_norm: str | None = "post_attention_layernorm"
     after_feed_forward_norm: str | None = None
     branch_scale: float = 1.0
+
+    @property
+    def experts(self) -> int:
+        return self.feed_forward.experts.count if isinstance(self.feed_forward, MoeSpec) else 0
 
     def build(self, build: Build, prefix: str) -> Block:
         return Block(self, build, prefix)

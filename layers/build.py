@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import lcm
 from typing import TypedDict
 
 import torch
@@ -42,7 +43,9 @@ class Build:
 
     @property
     def pad_to(self) -> int | None:
-        return PADDED_WIDTH_MULTIPLE if self.pad else None
+        if not self.pad:
+            return None
+        return lcm(PADDED_WIDTH_MULTIPLE, self.quant_config.alignment if self.quant_config else 1)
 
     def plain(self, prefix: str, dtype: torch.dtype | None = None) -> PlainOptions:
         return {"prefix": prefix, "params_dtype": dtype or self.dtype, "device": self.device}

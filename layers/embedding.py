@@ -66,5 +66,4 @@ class ParallelLMHead(ColumnParallelLinear):
             raise ShardError("a head can only be tied to an embedding that is cut the same way")
         for name in self.held.keys() - {"bias"}:
             del self.held[name], self._parameters[name]
-        self.quant_method = embedding.quant_method
         self._parameters.update({name: embedding.get_parameter(name) for name in embedding.held})

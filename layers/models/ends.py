@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from layers.build import Build
 from layers.embedding import ParallelLMHead, VocabParallelEmbedding
+from layers.formats.base import Uniform
 from layers.formats.stored import StoredTensor
+from layers.linear import LinearOptions
 from layers.loadable import Weights
 from layers.parallel.batch import Batch
 from layers.parallel.exchange import AcrossReplicas
-from layers.parallel.group import Collective
+from layers.parallel.group import Collective, Group
 from layers.parallel.pipeline import StageLink
 
 if TYPE_CHECKING:
@@ -46,20 +48,29 @@ class Ends(nn.Module):
 
     def build_embedding(self, build: Build) -> VocabParallelEmbedding:
         spec, habits = self.spec, build.habits
-        options = build.linear(spec.embedding_name, self.mesh[habits.embedding_scope], quantized=False)
+        options = self._table_options(build, spec.embedding_name, self.mesh[habits.embedding_scope])
         return VocabParallelEmbedding(spec.vocab, spec.hidden, habits.pad_vocabulary_to_ranks, **options)
 
     def build_head(self, build: Build) -> ParallelLMHead:
         spec, habits = self.spec, build.habits
         tied_to = self.embedding if spec.tied else None
         group = tied_to.group if tied_to else self.mesh[habits.head_scope]
-        options = build.linear(spec.head_name, group, quantized=not spec.tied)
+        options = (
+            self._table_options(build, spec.head_name, group) if spec.tied else build.linear(spec.head_name, group)
+        )
         head = ParallelLMHead(spec.vocab, spec.hidden, False, habits.pad_vocabulary_to_ranks, **options)
         if tied_to:
             head.tie_weights(tied_to)
         elif spec.tied:
             head.checkpoint_modules = (spec.embedding_name,)
         return head
+
+    def _table_options(self, build: Build, prefix: str, group: Group) -> LinearOptions:
+        """Options for a layer that is loaded from the embedding table, which few formats quantize."""
+        options = build.linear(prefix, group, quantized=False)
+        if build.quant_config:
+            options["quant_config"] = Uniform(build.quant_config.embedding_method(self.spec.embedding_name))
+        return options
 
     def enter(self, input_ids: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
         """The residual stream as this stage's first block gets it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from layers.parallel.batch import Batch
 class Model(nn.Module):
     """`layers` are those of this rank's pipeline stage."""
 
-    def __init__(self, spec: ModelSpec, build: Build, layers: range | None = None) -> None:
+    def __init__(self, spec: ModelSpec, build: Build, layers: Sequence[int] | None = None) -> None:
         super().__init__()
         self.spec, self.dtype = spec, build.dtype
         self.layers = range(len(spec.blocks)) if layers is None else layers

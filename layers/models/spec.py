@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from layers.attention.grouped import AttentionSpec
 from layers.block import BlockSpec
 from layers.build import Build
 from layers.models.ends import Ends
@@ -41,3 +43,11 @@ class ModelSpec:
 
     def layer_name(self, layer: int | str) -> str:
         return f"{self.layers_name}.{layer}"
+
+    @cached_property
+    def experts(self) -> int:
+        """How many routed experts a layer has; 0 in a dense model."""
+        return max(block.experts for block in self.blocks)
+
+    def grouped_attentions(self) -> list[AttentionSpec]:
+        return [block.mixer for block in self.blocks if isinstance(block.mixer, AttentionSpec)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from layers.errors import ShardError
@@ -14,8 +15,8 @@ Scope = Literal["attention", "stage", "replicas", "expert_tensor", "expert", "co
 
 
 @dataclass(frozen=True, order=True)
-class Layout:
-    """Rank = (stage·dp + dp_rank)·tp + tp_rank."""
+class Layout(Mapping[str, int]):
+    """Rank = (stage·dp + dp_rank)·tp + tp_rank. As a mapping, it holds the keywords that plan it."""
 
     tp: int = 1
     pp: int = 1
@@ -58,7 +59,16 @@ class Layout:
         return self.members(scope, rank).index(rank)
 
     def to_dict(self) -> dict[str, int]:
-        return {name: size for name, size in asdict(self).items() if name != "dcp" or size > 1}
+        return {name: size for name, size in vars(self).items() if name != "dcp" or size > 1}
+
+    def __getitem__(self, name: str) -> int:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.to_dict())
+
+    def __len__(self) -> int:
+        return len(self.to_dict())
 
     def __str__(self) -> str:
         sizes = {"tp": self.tp, "dp": self.dp, "ep": self.ep, "pp": self.pp, "dcp": self.dcp}

@@ -20,10 +20,14 @@ class Mesh:
     rank: int = 0
     handles: dict[range, dist.ProcessGroup] = field(default_factory=dict, compare=False, repr=False)
     log: list[Call] = field(default_factory=list, compare=False, repr=False)
+    _groups: dict[Scope, Group] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __getitem__(self, scope: Scope) -> Group:
-        members = self.layout.members(scope, self.rank)
-        return Group(members.index(self.rank), len(members), scope, self.handles.get(members), self.log)
+        if scope not in self._groups:
+            members = self.layout.members(scope, self.rank)
+            handle = self.handles.get(members)
+            self._groups[scope] = Group(members.index(self.rank), len(members), scope, handle, self.log)
+        return self._groups[scope]
 
     @classmethod
     def connect(cls, layout: Layout, timeout: timedelta | None = None) -> Mesh:

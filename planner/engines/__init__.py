@@ -1,0 +1,1 @@
+"""What vLLM and SGLang each accept, pad and place: rules over the same layers."""

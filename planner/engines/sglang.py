@@ -1,0 +1,57 @@
+"""SGLang 1.0.1, on an H100 with default options."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+
+from layers.errors import ShardError
+from layers.formats.base import LinearMethod
+from layers.formats.rules import FormatRules
+from layers.habits import Habits
+from layers.models.spec import ModelSpec
+from layers.parallel.layout import Layout
+from planner.config.quantization import Quantization
+from planner.engines import sglang_formats
+from planner.engines.families import family_table
+from planner.engines.profile import Engine
+
+
+class Sglang(Engine):
+    name = "sglang"
+    title = "SGLang"
+    version = "1.0.1"
+    fallback_dtype = torch.float16
+    families = family_table("SGLANG")
+
+    def partition(self, layers: int, stages: int) -> list[int]:
+        share, spare = divmod(layers, stages)
+        return [share + (stage >= stages - spare) for stage in range(stages)]
+
+    def check(self, family: str, spec: ModelSpec, layout: Layout, all_to_all: bool) -> None:
+        if layout.dp > 1 and not self.rules(family).has_data_parallel_attention:
+            raise ShardError(
+                f"this family has no data-parallel attention: the flag is accepted, but attention is still split over "
+                f"all {layout.stage_size} ranks while the KV pool is sized for tp {layout.tp}, so it cannot serve"
+            )
+        if spec.experts % layout.ep:
+            raise ShardError(f"{spec.experts} experts do not divide by ep {layout.ep}")
+
+    def base_habits(self, family: str, spec: ModelSpec, layout: Layout, all_to_all: bool) -> Habits:
+        fuses = self.rules(family).fuses_shared_expert
+        return Habits(
+            head_scope="stage",
+            dense_scope="stage",
+            dispatch="all_to_all" if all_to_all else "none",
+            fuse_shared_expert=fuses is not None and not all_to_all and fuses(spec, layout),
+            sparse_cache_keeps_rope_wide=True,
+            sends_residual_apart=True,
+            sends_slices=True,
+        )
+
+    def format_rules(self, quantization: Quantization | None) -> FormatRules:
+        return sglang_formats.format_rules(quantization)
+
+    def warnings(self, family: str, quantization: Quantization | None, held: Collection[LinearMethod]) -> list[str]:
+        return self.unchecked_family(family) + sglang_formats.format_warnings(quantization, held)

@@ -1,0 +1,92 @@
+"""A block, or a stage's ends, built on the meta device for one rank, and what it weighs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from layers import loading
+from layers.block import Block
+from layers.constants import Constants
+from layers.formats.base import LinearMethod
+from layers.linear import LinearBase
+from layers.loadable import Loadable, loadables
+from layers.models.ends import Ends
+from layers.moe.experts import FusedExperts
+
+Role = Literal["weights", "vision", "buffer"]
+Module = TypeVar("Module", Block, Ends)
+
+
+class Holding(NamedTuple):
+    """A module that owns parameters, and what they count as."""
+
+    module: Loadable
+    role: Role
+
+    def parameters(self) -> list[tuple[str, Tensor]]:
+        return [(name, self.module.get_parameter(name)) for name in self.module.held]
+
+
+@dataclass(frozen=True, eq=False)
+class Piece(Generic[Module]):
+    module: Module
+    stage_size: int
+
+    @cached_property
+    def holdings(self) -> list[Holding]:
+        towers = set(loadables(self.module.towers)) if isinstance(self.module, Ends) else ()
+        return [
+            Holding(module, "buffer" if isinstance(module, Constants) else "vision" if module in towers else "weights")
+            for module in loadables(self.module)
+        ]
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return self._bytes("weights")
+
+    @cached_property
+    def vision_bytes(self) -> int:
+        return self._bytes("vision")
+
+    @cached_property
+    def padding_bytes(self) -> int:
+        return sum(
+            prod(stop - start for start, stop in box) * param.element_size()
+            for holding in self.holdings
+            for name, param in holding.parameters()
+            for box in holding.module.unloaded(name)
+        )
+
+    @cached_property
+    def replicated_bytes(self) -> int:
+        """What this rank holds, padding aside, beyond an equal share of the stage's weights."""
+        whole = sum(
+            prod(loading.disk_shape(*module.held[name])) * param.element_size() * _copies_on_disk(module)
+            for module, role in self.holdings
+            if role != "buffer"
+            for name, param in Holding(module, role).parameters()
+        )
+        return max(0, self.weight_bytes + self.vision_bytes - self.padding_bytes - whole // self.stage_size)
+
+    @cached_property
+    def methods(self) -> set[LinearMethod]:
+        """The weight formats that it holds."""
+        methods = set()
+        for module, _ in self.holdings:
+            if isinstance(module, LinearBase):
+                methods.add(module.quant_method)
+            elif isinstance(module, FusedExperts):
+                methods |= {module.shape.up_method, module.shape.down_method}
+        return methods
+
+    def _bytes(self, role: Role) -> int:
+        return sum(param.nbytes for held in self.holdings if held.role == role for _, param in held.parameters())
+
+
+def _copies_on_disk(module: Loadable) -> int:
+    return module.spec.count + bool(module.shared) if isinstance(module, FusedExperts) else 1

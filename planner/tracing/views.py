@@ -1,0 +1,53 @@
+"""Strided views of a contiguous tensor, and the boxes that they cover."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, NamedTuple
+
+from layers.cuts import Box
+
+Shape = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """In elements of the viewed tensor. A stride of 0 repeats."""
+
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"offset": self.offset, "shape": list(self.shape), "strides": list(self.strides)}
+
+
+def _coordinates(offset: int, strides: Shape) -> list[int]:
+    coordinates = []
+    for stride in strides:
+        index, offset = divmod(offset, stride)
+        coordinates.append(index)
+    return coordinates
+
+
+def covered_box(view: View, shape: Shape) -> tuple[Box, bool]:
+    """The box that bounds `view` in a tensor of `shape`, and whether the view is just that box, in order."""
+    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    first = _coordinates(view.offset, strides)
+    last, plain, previous = list(first), True, -1
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if size == 1:
+            continue
+        if stride == 0:
+            plain = False
+            continue
+        axis = next(axis for axis, unit in enumerate(strides) if shape[axis] > 1 and stride % unit == 0)
+        last[axis] += (size - 1) * (stride // strides[axis])
+        plain, previous = plain and stride == strides[axis] and axis > previous, axis
+    if all(index < size for index, size in zip(last, shape, strict=True)):
+        return tuple((start, end + 1) for start, end in zip(first, last, strict=True)), plain
+    # The view wraps around some axis, so every axis after the first that changes is touched all along.
+    end = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+    last = _coordinates(end, strides)
+    changes = next(axis for axis in range(len(shape)) if first[axis] != last[axis])
+    box = tuple((first[axis], last[axis] + 1) if axis <= changes else (0, size) for axis, size in enumerate(shape))
+    return box, False

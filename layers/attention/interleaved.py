@@ -1,0 +1,76 @@
+"""Attention whose checkpoint stores one tensor in groups: each KV head's queries, then its key, then its value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from layers import loading
+from layers.attention.grouped import Attention, AttentionSpec
+from layers.build import Build
+from layers.cuts import Cut, Geometry
+from layers.errors import ConfigError
+from layers.formats.stored import Along, Flat, StoredTensor
+from layers.linear import QKVParallelLinear
+from layers.loadable import ShardId, Source
+
+
+def _follows_rows(stored: StoredTensor) -> bool:
+    return any(isinstance(dim, Along) and dim.axis == "output" for dim in stored.dims)
+
+
+class GroupedQKVParallelLinear(QKVParallelLinear):
+    """The parameter is that of any QKV layer: all local queries, then keys, then values."""
+
+    @cached_property
+    def runs(self) -> Geometry:
+        """The checkpoint's runs of rows, in the order in which the parameter holds them."""
+        query, kv, _ = self.heads
+        per_group, size = query.total // kv.total, self.geometry.parts[1].total // kv.total
+        stored_heads = query.total + 2 * kv.total
+        groups = range(kv.start, kv.stop)
+        # Where a KV head is held by several ranks, each takes only some of its queries.
+        first, count = query.start % per_group, min(query.length, per_group)
+        runs = []
+        for offset, length, cut in ((first, count, query), (per_group, 1, kv), (per_group + 1, 1, kv)):
+            runs += [Cut(stored_heads, group * (per_group + 2) + offset, length, length) for group in groups]
+            runs += [Cut(stored_heads, 0, 0, cut.size - cut.length)] * (cut.size > cut.length)
+        return Geometry(tuple(run.times(size) for run in runs), self.geometry.input)
+
+    def check_runs(self) -> None:
+        tensors = [stored for stored, _ in self.held.values()]
+        if any(isinstance(dim, Flat) for stored in tensors for dim in stored.dims):
+            raise ConfigError(f"{self.prefix}: {self.quant_method.name} weights in groups of heads are not supported")
+        loading.check_alignment(tensors, self.runs, self.prefix)
+
+    def weight_loader(self, param: Tensor, loaded_weight: Tensor, shard_id: ShardId = None) -> None:
+        stored = self.held[self.name_of(param)].stored
+        if shard_id is not None or not _follows_rows(stored):
+            super().weight_loader(param, loaded_weight, shard_id)
+            return
+        for index, run in enumerate(self.runs.parts):
+            target = loading.part_view(stored, self.runs, param, index)
+            loading.load(stored, Geometry((run,), self.runs.input), target, loaded_weight)
+
+    def sources(self) -> Iterator[Source]:
+        return (source._replace(key=(source.key, self.runs)) for source in super().sources())
+
+
+@dataclass(frozen=True)
+class InterleavedAttentionSpec(AttentionSpec):
+    def build(self, build: Build, prefix: str) -> Attention:
+        # One group is queries, key and value in the usual order.
+        return (InterleavedAttention if self.kv_heads > 1 else Attention)(self, build, prefix)
+
+
+class InterleavedAttention(Attention):
+    def build_qkv(self, build: Build, prefix: str) -> QKVParallelLinear:
+        spec, options = self.spec, build.linear(prefix, self.group)
+        layer = GroupedQKVParallelLinear(
+            spec.hidden, spec.head_size, spec.heads, spec.kv_heads, spec.qkv_bias, **options
+        )
+        layer.check_runs()
+        return layer

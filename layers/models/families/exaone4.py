@@ -1,0 +1,48 @@
+"""EXAONE 4: norms after each half instead of before. Beside sliding layers, full ones have no rotary positions."""
+
+from dataclasses import replace
+
+from layers.models.common import (
+    decoder_defaults,
+    read_attention,
+    read_block,
+    read_mlp,
+    read_model,
+    read_norm,
+    sliding_layers,
+    windowed,
+)
+from layers.models.fields import Fields
+from layers.models.registry import Family
+from layers.models.spec import ModelSpec
+
+DEFAULTS = decoder_defaults(
+    4096, 16384, 32, 32, 102400, 2048, num_key_value_heads=32, rms_norm_eps=1e-5, sliding_window=4096,
+    sliding_window_pattern=4,
+)  # fmt: skip
+NORMS = {
+    "mixer_norm": None,
+    "after_mixer_norm": "post_attention_layernorm",
+    "feed_forward_norm": None,
+    "after_feed_forward_norm": "post_feedforward_layernorm",
+}
+
+
+def _slides(fields: Fields, layer: int) -> bool:
+    """The pattern is a period, or letters such as "LLLG" for local and global layers."""
+    pattern = fields.values.get("sliding_window_pattern")
+    if isinstance(pattern, str) and set(pattern) == {"L", "G"}:
+        return pattern[layer % len(pattern)] == "L"
+    return (layer + 1) % fields.size("sliding_window_pattern") > 0
+
+
+def describe(fields: Fields) -> ModelSpec:
+    attention = read_attention(fields, qk_norm=read_norm(fields), qkv_bias=False, out_bias=False)
+    window = fields.optional_size("sliding_window")
+    full = replace(attention, rotary=None) if window else attention
+    kinds = [read_block(fields, mixer, read_mlp(fields), **NORMS) for mixer in (full, windowed(attention, window))]
+    slides = sliding_layers(fields, lambda layer: bool(window) and _slides(fields, layer))
+    return read_model(fields, [kinds[slide] for slide in slides])
+
+
+FAMILIES = (Family("exaone4", "EXAONE 4", ("Exaone4ForCausalLM",), describe, DEFAULTS),)

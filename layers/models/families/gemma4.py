@@ -1,0 +1,131 @@
+"""Gemma 4: sliding and full layers with different heads, and either experts or an embedding for each layer."""
+
+from dataclasses import replace
+
+from layers.attention.grouped import AttentionSpec
+from layers.errors import ConfigError
+from layers.mlp import MlpSpec
+from layers.models.common import (
+    decoder_defaults,
+    read_activation,
+    read_attention,
+    read_model,
+    read_norm,
+    sliding_layers,
+    under_prefix,
+    windowed,
+)
+from layers.models.families.gemma import SANDWICH_NORMS
+from layers.models.fields import Fields
+from layers.models.gemma4_layers import (
+    BorrowingSpec,
+    ExpertsBesideMlpSpec,
+    Gemma4BlockSpec,
+    PerLayerInputSpec,
+    UnitValuesSpec,
+)
+from layers.models.registry import Family
+from layers.models.spec import ModelSpec
+from layers.moe.experts import ExpertsSpec
+from layers.moe.router import RouterSpec
+from layers.parts import FeedForwardSpec
+from layers.vision.gemma4 import gemma4_towers
+from layers.vision.pieces import Projection, Table, TowerSpec, rms_norm
+
+DEFAULTS = decoder_defaults(
+    2304, 9216, 30, 8, 262144, 131072, num_key_value_heads=4, head_dim=256, global_head_dim=512, sliding_window=512,
+    hidden_activation="gelu_pytorch_tanh", tie_word_embeddings=True, hidden_size_per_layer_input=256,
+    vocab_size_per_layer_input=262144,
+)  # fmt: skip
+ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+
+def _own_sizes(fields: Fields, layer: int, slides: bool) -> dict[str, object]:
+    """The head sizes in which a layer differs. Newer configs list them by layer."""
+    if fields.has("per_layer_config"):
+        by_layer = fields.section("per_layer_config")
+        own = next(
+            (by_layer.section(key).values for key in by_layer.values if str(key).lstrip("0") == str(layer or "")), {}
+        )
+        if unknown := own.keys() - {"head_dim", "num_key_value_heads"}:
+            raise ConfigError(f"{min(unknown)!s:.80} in {by_layer.path}{layer} is not supported")
+        return dict(own)
+    if slides:
+        return {}
+    kv_heads = fields.optional_size("num_global_key_value_heads") if fields.flag("attention_k_eq_v") else None
+    return {"head_dim": fields.size("global_head_dim")} | ({"num_key_value_heads": kv_heads} if kv_heads else {})
+
+
+def _attention(fields: Fields, layer: int, slides: bool, borrows: bool) -> AttentionSpec:
+    rope = {} if fields.has("rope_parameters") else {"rope_parameters": ROPE}
+    own = replace(fields, values={**fields.values, **rope, **_own_sizes(fields, layer, slides)})
+    plain = read_attention(own, "sliding_attention" if slides else "full_attention", qk_norm=read_norm(own), scale=1.0)
+    if slides:
+        plain = windowed(plain, fields.optional_size("sliding_window"))
+    elif fields.flag("attention_k_eq_v"):
+        plain = replace(plain, part_names=("q_proj", "k_proj", "k_proj"))
+    return (BorrowingSpec if borrows else UnitValuesSpec)(**vars(plain))
+
+
+def _feed_forward(fields: Fields, borrows: bool) -> FeedForwardSpec:
+    hidden, activation = fields.size("hidden_size"), read_activation(fields, "hidden_activation")
+    doubled = borrows and fields.flag("use_double_wide_mlp")
+    mlp = MlpSpec(hidden, fields.size("intermediate_size") * (1 + doubled), activation)
+    if not fields.flag("enable_moe_block"):
+        return mlp
+    count, width = fields.expert_count("num_experts"), fields.size("moe_intermediate_size", "expert_intermediate_size")
+    router = RouterSpec(count, fields.size("top_k_experts", most=count), name="router.proj")
+    return ExpertsBesideMlpSpec(router, ExpertsSpec(count, hidden, width, activation, stacked=True), mlp, "mlp")
+
+
+def _with_per_layer_inputs(fields: Fields, model: ModelSpec, size: int) -> ModelSpec:
+    hidden, all_layers = model.hidden, size * len(model.blocks)
+    inputs = (
+        Table("embed_tokens_per_layer", fields.size("vocab_size_per_layer_input"), all_layers, "attention"),
+        Projection("per_layer_model_projection", hidden, all_layers, scope="attention"),
+        rms_norm("per_layer_projection_norm", size),
+    )
+    extras = (
+        Projection("per_layer_input_gate", hidden, size),
+        Projection("per_layer_projection", size, hidden),
+        rms_norm("post_per_layer_input_norm", hidden),
+    )
+    blocks = tuple(Gemma4BlockSpec(**vars(block) | {"extras": TowerSpec(extras)}) for block in model.blocks)
+    loadable = replace(model, blocks=blocks, no_forward="per-layer input embeddings have no forward here")
+    return PerLayerInputSpec(**vars(loadable), inputs=TowerSpec(inputs))
+
+
+def describe_text(fields: Fields) -> ModelSpec:
+    if fields.values.get("use_bidirectional_attention") == "all":
+        raise ConfigError('use_bidirectional_attention "all" is not supported')
+    hidden, slides = fields.size("hidden_size"), sliding_layers(fields, lambda layer: (layer + 1) % 6 > 0)
+    slides[-1] = False
+    borrowers = fields.optional_size("num_kv_shared_layers", most=len(slides) - 1) or 0
+    blocks = []
+    for layer, slide in enumerate(slides):
+        borrows = layer >= len(slides) - borrowers
+        halves = _attention(fields, layer, slide, borrows), _feed_forward(fields, borrows)
+        blocks.append(replace(Gemma4BlockSpec(hidden, read_norm(fields), *halves), **SANDWICH_NORMS))
+    model = read_model(
+        fields,
+        blocks,
+        embedding_scale=hidden**0.5,
+        logit_softcap=fields.optional_number("final_logit_softcapping"),
+        no_forward="layers that share a KV cache have no forward here" if borrowers else None,
+    )
+    size = fields.optional_size("hidden_size_per_layer_input", most=1 << 16)
+    return _with_per_layer_inputs(fields, model, size) if size else model
+
+
+def describe(fields: Fields) -> ModelSpec:
+    text = under_prefix(describe_text(fields.text_config(DEFAULTS)), "model.language_model")
+    return replace(text, towers=gemma4_towers(fields, text.hidden))
+
+
+FAMILIES = (
+    Family("gemma4", "Gemma 4", ("Gemma4ForConditionalGeneration",), describe),
+    Family("gemma4_text", "Gemma 4", ("Gemma4ForCausalLM",), describe_text, DEFAULTS),
+)

@@ -1,0 +1,39 @@
+"""Qwen3-VL: Qwen3 or Qwen3-MoE behind a vision tower."""
+
+from dataclasses import replace
+
+from layers.models.common import decoder_defaults, under_prefix
+from layers.models.families import qwen3, qwen_moe
+from layers.models.fields import Fields
+from layers.models.registry import Family
+from layers.models.spec import ModelSpec
+from layers.vision.qwen3_vl import qwen3_vl_towers
+
+DENSE_DEFAULTS = decoder_defaults(
+    4096, 22016, 32, 32, 151936, 128000, num_key_value_heads=32, head_dim=128, rope_theta=5e5
+)
+MOE_DEFAULTS = decoder_defaults(
+    2048, 5632, 24, 16, 151936, 128000, num_key_value_heads=16, rope_theta=5e5, decoder_sparse_step=1,
+    num_experts=60, num_experts_per_tok=4, moe_intermediate_size=1408,
+)  # fmt: skip
+
+
+def _with_tower(fields: Fields, text: ModelSpec) -> ModelSpec:
+    return replace(under_prefix(text, "model.language_model"), towers=qwen3_vl_towers(fields))
+
+
+def describe(fields: Fields) -> ModelSpec:
+    return _with_tower(fields, qwen3.describe(fields.text_config(DENSE_DEFAULTS)))
+
+
+def describe_moe(fields: Fields) -> ModelSpec:
+    text = fields.text_config(MOE_DEFAULTS)
+    # This family always normalizes its routing weights, and has no field that says so.
+    text = replace(text, values={**text.values, "norm_topk_prob": True})
+    return _with_tower(fields, qwen_moe.describe_qwen3(text, stacked=True, transposed=True))
+
+
+FAMILIES = (
+    Family("qwen3_vl", "Qwen3-VL", ("Qwen3VLForConditionalGeneration",), describe),
+    Family("qwen3_vl_moe", "Qwen3-VL-MoE", ("Qwen3VLMoeForConditionalGeneration",), describe_moe),
+)

@@ -1,0 +1,39 @@
+"""Llama 4's tower, in which even the patch embedding and the projector are split."""
+
+from layers.models.fields import Fields
+from layers.vision.pieces import Projection, Repeated, SelfAttention, Towers, TowerSpec, TwoLayers, layer_norm, whole
+from layers.vision.sizes import patch_count, read_sizes, vision_defaults
+
+DEFAULTS = vision_defaults(
+    768, 5632, 34, 16, 14, image_size=448, vision_output_dim=7680, projector_input_dim=4096, projector_output_dim=4096
+)
+
+
+def llama4_towers(fields: Fields, text_hidden: int) -> Towers:
+    vision = fields.section("vision_config", DEFAULTS)
+    sizes = read_sizes(vision)
+    hidden, parts = sizes.hidden, ("q_proj", "k_proj", "v_proj")
+    block = (
+        layer_norm("input_layernorm", hidden),
+        SelfAttention("self_attn.qkv_proj", "self_attn.o_proj", hidden, sizes.heads, sizes.head_size, True, parts),
+        layer_norm("post_attention_layernorm", hidden),
+        TwoLayers("mlp.fc1", "mlp.fc2", hidden, sizes.width, hidden),
+    )
+    adapter = TwoLayers(
+        "vision_adapter.mlp.fc1",
+        "vision_adapter.mlp.fc2",
+        sizes.width,
+        vision.size("projector_input_dim"),
+        vision.size("projector_output_dim"),
+        vision.flag("multi_modal_projector_bias"),
+    )
+    body = (
+        Projection("patch_embedding.linear", sizes.channels * sizes.patch**2, hidden, scope="attention"),
+        whole("", class_embedding=(hidden,), positional_embedding_vlm=(patch_count(vision, sizes) + 1, hidden)),
+        layer_norm("layernorm_pre", hidden),
+        Repeated("model.layers", sizes.depth, block),
+        layer_norm("layernorm_post", hidden),
+        adapter,
+    )
+    projector = Projection("linear_1", vision.size("vision_output_dim"), text_hidden, scope="attention")
+    return ("vision_model", TowerSpec(body)), ("multi_modal_projector", TowerSpec((projector,)))

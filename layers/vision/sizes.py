@@ -1,0 +1,60 @@
+"""The sizes that every vision transformer has, under the names that configs give them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from layers.errors import ConfigError
+from layers.models.fields import Fields
+
+# A tower's layers are built one by one, so their number is bounded well above any real tower's.
+MAX_DEPTH = 256
+# Patch and merge sizes are multiplied together into a weight's width.
+MAX_KERNEL = 256
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    width: int
+    depth: int
+    heads: int
+    patch: int
+    channels: int
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden // self.heads
+
+    @property
+    def patch_kernel(self) -> tuple[int, ...]:
+        return self.hidden, self.channels, self.patch, self.patch
+
+
+def vision_defaults(hidden: int, width: int, depth: int, heads: int, patch: int, **others: object) -> dict[str, object]:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": depth,
+        "num_attention_heads": heads,
+        "patch_size": patch,
+        **others,
+    }
+
+
+def read_sizes(vision: Fields) -> Sizes:
+    hidden = vision.size("hidden_size", "vt_hidden_size")
+    heads = vision.size("num_attention_heads", "num_heads", "vt_num_attention_heads")
+    if hidden % heads:
+        raise ConfigError(f"the config's {vision.path}hidden_size {hidden} does not divide by {heads} heads")
+    return Sizes(
+        hidden,
+        vision.size("intermediate_size", "vt_intermediate_size"),
+        vision.size("num_hidden_layers", "depth", "vt_num_hidden_layers", most=MAX_DEPTH),
+        heads,
+        vision.size("patch_size", most=MAX_KERNEL),
+        vision.optional_size("num_channels", "in_channels", most=MAX_KERNEL) or 3,
+    )
+
+
+def patch_count(vision: Fields, sizes: Sizes) -> int:
+    return (vision.size("image_size", least=sizes.patch, most=1 << 16) // sizes.patch) ** 2

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
+from layers.cuts import ceil_div
 from planner.cost.gpus import Gpu
 from planner.cost.logged_usage import apply_log
 from planner.cost.memory import Usage, estimate_usage, pool_bytes
@@ -15,7 +16,6 @@ from planner.cost.pool import Pool, open_pool, pool_needed, pool_requests
 from planner.cost.settings import LEAN_SAMPLER, Settings
 from planner.cost.shapes import ModelShape, RankShape
 from planner.cost.startup_log import StartupLog
-from planner.cost.units import ceil_div
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,15 @@ class Capacity:
             for (ranks, shape, card), usage in zip(self.classes, self._usages[0], strict=True)
         ]
 
+    @cached_property
+    def by_rank(self) -> list[Budget]:
+        found = {rank: budget for budget in self.budgets for rank in budget.ranks}
+        return [found[rank] for rank in range(len(found))]
+
+    def budgets_of(self, stage: int) -> list[Budget]:
+        size = self.settings.layout.stage_size
+        return self.by_rank[stage * size : (stage + 1) * size]
+
     @property
     def length(self) -> int:
         return self.settings.max_model_len
@@ -131,9 +140,6 @@ class Capacity:
         """Every rank gets as many tokens as the tightest, so a roomier one leaves some of its pool unused."""
         tokens = budget.tokens(self.length)
         return budget.size * self.kv_tokens // tokens if tokens else 0
-
-    def with_settings(self, **changes: float) -> Capacity:
-        return replace(self, settings=replace(self.settings, **changes))  # type: ignore[arg-type]
 
     def _spare(self, length: int, requests: int) -> int:
         return min(budget.spare(length, requests) for budget in self.budgets)

@@ -70,6 +70,12 @@ class Hardware(BaseModel):
         """The stored profile, which `gpu=` takes back."""
         return {"format": FORMAT, "version": VERSION, "gpu": self.name, **self.model_dump(mode="json")}
 
+    def reference(self) -> str | dict[str, Any]:
+        """The shortest value of `gpu=` that gives this hardware."""
+        card = self.cards[0]
+        plain = not self.mixed and not self.calibration and self.gpus_per_node == card.gpus_per_node
+        return card.name if plain and GPUS.get(card.name) == card else self.to_dict()
+
     def warnings(self, dtype: str, fp8_weights: bool = False, fp8_cache: bool = False) -> list[str]:
         """What these cards lack for a model served in `dtype`."""
         found = []
@@ -108,6 +114,14 @@ def resolve_hardware(
         cards = tuple(resized[card] for card in cards)
     node = hardware.gpus_per_node if gpus_per_node is None else gpus_per_node
     return validated(Hardware, {"cards": _merged(cards), "gpus_per_node": node, "calibration": hardware.calibration})
+
+
+def cards_listed(gpu: GpuChoice, gpu_memory_gib: float | None = None) -> int | None:
+    """How many cards `gpu` counts, as "4xH100" and the local ones do."""
+    hardware, listed = _read(DEFAULT_GPU if gpu is None else gpu, gpu_memory_gib)
+    if isinstance(gpu, str) and gpu.strip().lower() in _DETECT:
+        return hardware.gpus_per_node
+    return listed if listed > 1 else None
 
 
 def detect_gpus() -> list[Gpu]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from layers.cuts import round_up
 from planner.cost import overheads as constants
 from planner.cost.gpus import Gpu
 from planner.cost.overheads import Overheads
 from planner.cost.settings import GRAPHS_IN_BUDGET, LEAN_SAMPLER, MEASURED_POOL, Settings
 from planner.cost.shapes import ModelShape, RankShape
-from planner.cost.units import MIB, ceil_div
+from planner.cost.units import MIB
 
 PARTS = {
     "weights": "Weights",
@@ -135,10 +136,6 @@ def _mxfp4_tiling(rank: RankShape, model: ModelShape, card: Gpu) -> int:
     """Hopper's kernel pads each matrix to whole tiles. The others pad the hidden size and the width once for both."""
     outputs, inputs = constants.MXFP4_TILE
     hidden, width = model.hidden, rank.expert_width
-
-    def padded(size: int, unit: int) -> int:
-        return ceil_div(size, unit) * unit
-
-    down = padded(hidden, outputs) * padded(width, inputs)
-    gate_up = padded(2 * width, outputs) * padded(hidden, inputs) if card.hopper else 2 * down
+    down = round_up(hidden, outputs) * round_up(width, inputs)
+    gate_up = round_up(2 * width, outputs) * round_up(hidden, inputs) if card.hopper else 2 * down
     return int(rank.mxfp4_experts * (gate_up + down - 3 * hidden * width) * constants.MXFP4_BYTES)

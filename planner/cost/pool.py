@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+from layers.cuts import ceil_div
 from planner.cost.gpus import Gpu
 from planner.cost.settings import GRAPHS_IN_BUDGET, MEASURED_POOL, Settings
 from planner.cost.shapes import Cache, ModelShape
-from planner.cost.units import ceil_div
 
 _STATE_SHARE = 0.9 / 1.9  # --mamba-full-memory-ratio
 _STATE_SLOTS = 5  # that a running request ties up in SGLang with prefix caching and overlapped scheduling

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from layers.cuts import ceil_div
 from layers.parallel.layout import Layout
 from planner.cost.gpus import Gpu
 from planner.cost.shapes import ModelShape
-from planner.cost.units import MIB, ceil_div
+from planner.cost.units import MIB
 from planner.cost.workload import Workload
 from planner.errors import InputError
 

@@ -45,8 +45,6 @@ class RankShape:
     weight_bytes: int
     caches: tuple[Cache, ...] = ()
     vision_bytes: int = 0
-    padding_bytes: int = 0
-    replicated_bytes: int = 0
     samples: bool = True  # whether logits are made here
     lookup_bytes: int = 0  # embedding tables, of which a step reads only a few rows
     dense_elements: int = 0  # weights that every token is multiplied by

@@ -27,14 +27,13 @@ _PCIE_STAND_IN = "RTX-PRO-6000"
 _ATYPICAL = "L40S"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     """A collective over given members. Wire figures are multiples of the message's bytes, summed over the members."""
 
     within_node: float
     between_nodes: float
     basis: Basis
-    curves: Sequence[Curve]
     curve: Curve | None
     curve_scale: float  # turns a message into the size that costs the same on the curve's machine
     latency_scale: float

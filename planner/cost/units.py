@@ -2,7 +2,3 @@
 
 MIB = 2**20
 GIB = 2**30
-
-
-def ceil_div(size: int, unit: int) -> int:
-    return -(-size // unit)

@@ -16,7 +16,10 @@ _PORTS = {"vllm": 8000, "sglang": 30000}
 _SGLANG_INIT_PORT = 20000
 _PARTITION = {"vllm": "VLLM_PP_LAYER_PARTITION", "sglang": "SGLANG_PP_LAYER_PARTITION"}
 # What each engine can apply to a 16-bit checkpoint while it loads, by our name for the format.
-_ONLINE_QUANTIZATION = {"vllm": {"fp8": "fp8_per_tensor", "fp8-block": "fp8_per_block"}, "sglang": {"fp8": "fp8"}}
+_ONLINE_QUANTIZATION = {
+    "vllm": {"fp8": "fp8_per_tensor", "fp8-block": "fp8_per_block", "fp8-channel": "fp8_per_channel"},
+    "sglang": {"fp8": "fp8"},
+}
 _KV_DTYPES = {
     "vllm": {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8_e5m2", "float16": "float16", "bfloat16": "bfloat16"},
     "sglang": {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2", "bfloat16": "bfloat16"},

@@ -24,7 +24,7 @@ def value(words, flag):
 def test_every_flag_choice_and_variable_is_declared_by_the_engine(engine):
     declared, seen = DECLARED[engine], set()
     for quantization, kv_dtype, dtype in itertools.product(
-        ["fp8", "fp8-block", "awq"],
+        ["fp8", "fp8-block", "fp8-channel", "awq"],
         ["float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32"],
         ["bfloat16", "float16", "float32"],
     ):

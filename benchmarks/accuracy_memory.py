@@ -1,0 +1,146 @@
+"""Fit the memory overheads to published start-ups, and predict each model with constants fitted without it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layers.errors import ShardError
+from layers.parallel.layout import Layout
+from planner.config.model import prepare
+from planner.cost.assessment import Assessment
+from planner.cost.capacity import Budget, Capacity
+from planner.cost.footprint import Footprint
+from planner.cost.hardware import resolve_hardware
+from planner.cost.overheads import Overheads, era
+from planner.cost.settings import LEAN_SAMPLER
+from planner.cost.units import GIB
+from planner.cost.workload import read_workload
+from planner.errors import InputError
+from planner.tracing.placement import place
+
+SOURCE = "Fitted to vLLM start-up logs on H100s, published in llm-d-incubation/llm-d-planner (Apache-2.0)."
+# Where every fit starts. No figure is from the logs; the sampler starts as the peak, so that it has a slope.
+_START = Overheads(32, 1024, 1024, 1024, 1024, 1)
+# What a row leaves out, as the benchmark reads it. Both rows are DeepSeek with data-parallel attention on one node.
+_UNSTATED = {"dp": 8, "ep": 8}
+
+
+@dataclass(frozen=True)
+class Startup:
+    row: dict[str, Any]
+    capacity: Capacity
+
+    @property
+    def model(self) -> str:
+        return self.row["config"]
+
+    @property
+    def era(self) -> str | None:
+        return _era(self.row)
+
+    def predict(self, overheads: Overheads | None = None) -> Budget:
+        """The rank with the least room, which is the one that logs quote."""
+        return min(replace(self.capacity, overheads=overheads).budgets, key=lambda budget: budget.size)
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    logged: float
+    predicted: float | None  # None where the model could not be planned
+
+    @property
+    def error(self) -> float:
+        return 1.0 if self.predicted is None else abs(self.predicted / self.logged - 1)
+
+
+def read_startups(shared: Path) -> tuple[list[Startup], list[dict[str, Any]]]:
+    """The consistent rows that have a config: those that plan, and those that do not."""
+    planned, failed = [], []
+    for row in json.loads((shared / "measurements" / "startups.json").read_text()):
+        if row["config"] and "INCONSISTENT" not in (row["note"] or ""):
+            try:
+                planned.append(Startup(row, _assess(shared, row).capacity))
+            except (InputError, ShardError):
+                failed.append(row)
+    return planned, failed
+
+
+def _era(row: dict[str, Any]) -> str | None:
+    """None where the log is not vLLM's, or does not say of which version."""
+    version = read_workload(engine_version=row["engine_version"]).engine_version
+    return era(tuple(map(int, version.split(".")))) if version and row["engine"] == "vllm" else None
+
+
+def _assess(shared: Path, row: dict[str, Any]) -> Assessment:
+    folder = shared / "configs" / row["config"]
+    stated = {name: row[name] for name in ("dtype", "kv_dtype") if row[name] not in (None, "auto")}
+    if row["quantization"] and "quantization_config" not in json.loads((folder / "config.json").read_text()):
+        stated["quantization"] = row["quantization"]
+    layout = Layout(**{name: size or _UNSTATED[name] for name, size in row["layout"].items()})
+    settings = ("max_model_len", "max_num_batched_tokens", "memory_fraction", "engine_version")
+    return Assessment(
+        Footprint(place(prepare(folder, row["engine"], **stated), layout)),
+        resolve_hardware(row["gpu"], row["gpu_memory_gib"]),
+        read_workload(**{name: row[name] for name in settings}),
+    )
+
+
+def fit_overheads(startups: Sequence[Startup]) -> Overheads:
+    """Least squares on the logged parts. The model is linear but for a maximum, so a few Gauss-Newton steps do."""
+
+    def residuals(values: np.ndarray) -> np.ndarray:
+        found = []
+        for startup in startups:
+            usage = startup.predict(Overheads(*values)).usage
+            predicted = {
+                "activation_gib": usage.activations,
+                "non_torch_gib": usage.runtime + usage.all_reduce,
+                "cuda_graph_gib": usage.cuda_graphs,
+            }
+            found += [size / GIB - startup.row[key] for key, size in predicted.items() if startup.row[key] is not None]
+        return np.array(found)
+
+    values = np.array(astuple(_START), dtype=float)
+    for _ in range(3):
+        base = residuals(values)
+        slopes = np.stack([residuals(values + step) - base for step in np.eye(len(values))], axis=1)
+        values -= np.linalg.lstsq(slopes, base, rcond=None)[0]
+    return Overheads(*(float(f"{value:.4g}") for value in values))
+
+
+def fit_eras(startups: Sequence[Startup]) -> dict[str, Overheads]:
+    old, new = era((0,)), era(LEAN_SAMPLER)
+    fits = {name: fit_overheads([startup for startup in startups if startup.era == name]) for name in (new, old)}
+    # Old logs give the graphs as a net change, which is often negative.
+    fits[old] = replace(fits[old], graph_mib=fits[new].graph_mib, graph_mib_per_layer=fits[new].graph_mib_per_layer)
+    return fits
+
+
+def weight_scores(startups: Sequence[Startup], failed: Sequence[dict[str, Any]]) -> list[Score]:
+    scores = [Score(row["id"], row["weights_gib"], None) for row in failed if row["weights_gib"]]
+    return scores + [
+        Score(startup.row["id"], startup.row["weights_gib"], startup.predict().usage.loaded_weights / GIB)
+        for startup in startups
+        if startup.row["weights_gib"]
+    ]
+
+
+def kv_scores(startups: Sequence[Startup], failed: Sequence[dict[str, Any]], name: str) -> list[Score]:
+    """The pool of each start-up in an era, from constants fitted to that era's other models."""
+    rows = [startup for startup in startups if startup.era == name]
+    scores = [Score(row["id"], row["kv_gib"], None) for row in failed if row["kv_gib"] and _era(row) == name]
+    for model in dict.fromkeys(startup.model for startup in rows):
+        fit = fit_overheads([startup for startup in rows if startup.model != model])
+        scores += [
+            Score(startup.row["id"], startup.row["kv_gib"], startup.predict(fit).size / GIB)
+            for startup in rows
+            if startup.model == model and startup.row["kv_gib"]
+        ]
+    return scores

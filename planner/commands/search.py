@@ -1,0 +1,88 @@
+"""`shardlens search`."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from planner.commands.options import SOURCE_HELP, Json, plan_options
+
+if TYPE_CHECKING:
+    from planner.cost.search import Search
+
+_REFUSALS = {
+    "engine": "refused by the engine",
+    "memory": "do not fit",
+    "latency": "too slow",
+    "nodes": "do not spread over the nodes",
+}
+_SHOWN_REFUSALS = 3  # of each kind
+
+
+@plan_options(without=("tp", "pp", "dp", "ep", "replicas", "pp_partition", "tokens_per_replica"))
+def command(
+    keywords: dict[str, Any],
+    source: Annotated[str, typer.Argument(help=SOURCE_HELP)],
+    gpus: Annotated[int | None, typer.Option(help="GPUs on offer; those that --gpu lists, or one node.")] = None,
+    objective: Annotated[
+        str | None, typer.Option(help="Rank by capacity, or by latency (the default with --concurrency).")
+    ] = None,
+    max_decode_ms: Annotated[float | None, typer.Option(help="Leave out layouts whose decode step is slower.")] = None,
+    top: Annotated[int, typer.Option(min=1, help="How many layouts to print.")] = 10,
+    everything: Annotated[bool, typer.Option("--all", help="Print every layout, and every refusal.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Try every layout on the GPUs at hand, and rank those that load and fit."""
+    from planner.cost.search import search
+
+    found = search(source, gpus, objective=objective, max_decode_ms=max_decode_ms, **keywords)
+    if as_json:
+        print(json.dumps(found.to_dict()))
+        return
+    print(*found.findings, sep="\n")
+    if found.layouts:
+        _print_layouts(found, len(found.layouts) if everything else top)
+    _print_refusals(found, len(found.refused) if everything else _SHOWN_REFUSALS)
+    for warning in found.warnings:
+        print(f"\nWarning: {warning}")
+    if found.launch and found.launch["commands"]:
+        print(f"\nLaunch {found.layouts[0]['label']}:")
+        for entry in found.launch["commands"]:
+            print(f"# {entry['where']}\n" * (len(found.launch["commands"]) > 1) + entry["command"])
+        for note in found.launch["notes"]:
+            print(f"# {note}")
+
+
+def _print_layouts(found: Search, top: int) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from planner.config.units import format_bytes
+
+    table = Table("layout", box=None, header_style="dim", pad_edge=False)
+    for title in ("weights", "KV tokens", "requests", "decode ms"):
+        table.add_column(title, justify="right", no_wrap=True)
+    for row in found.layouts[:top]:
+        table.add_row(
+            row["label"],
+            format_bytes(row["weight_bytes"]),
+            f"{row['total_kv_tokens']:,}",
+            "no limit" if row["requests"] is None else f"{row['requests']:,}",
+            f"{row['decode_seconds'] * 1e3:.2f}",
+        )
+    print()
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    print(
+        f"{min(top, len(found.layouts))} of {len(found.layouts)} that fit. Weights are one rank's and exact; KV tokens "
+        f"and requests of {found.max_model_len:,} tokens are estimates for all replicas; times are lower bounds."
+    )
+
+
+def _print_refusals(found: Search, limit: int) -> None:
+    for kind, count in Counter(row["kind"] for row in found.refused).items():
+        print(f"\n{count} {_REFUSALS[kind]}" + " (--all prints them all)" * (count > limit) + ":")
+        for row in [row for row in found.refused if row["kind"] == kind][:limit]:
+            print(f"  {row['label']}: {row['reason']}")

@@ -1,0 +1,132 @@
+"""Read a rank's shapes off the layers that the plan built for it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from layers.attention.latent import LatentAttention
+from layers.block import Block
+from layers.cache import Cache as LayerCache
+from layers.cuts import Geometry
+from layers.formats.fp4 import Mxfp4Method
+from layers.linear import LinearBase
+from layers.mlp import Mlp
+from layers.moe.experts import FusedExperts
+from layers.rotary import RotaryEmbedding
+from planner.cost.shapes import Cache, RankShape
+from planner.tracing.placement import RankLoad
+
+
+class BlockShape(NamedTuple):
+    caches: tuple[Cache, ...]
+    dense_elements: int
+    mlp_width: int
+    expert_bytes: int
+    expert_elements: int
+    expert_width: int
+    mxfp4_experts: int
+    rotary: RotaryEmbedding | None
+    absorbed_elements: int
+
+
+# Placements share their blocks, so a search reads each only once.
+_BLOCKS: WeakKeyDictionary[Block, BlockShape] = WeakKeyDictionary()
+
+
+def _block_shape(block: Block) -> BlockShape:
+    if (shape := _BLOCKS.get(block)) is None:
+        shape = _BLOCKS[block] = _read_block(block)
+    return shape
+
+
+def rank_shape(load: RankLoad) -> RankShape:
+    ends = load.ends.module
+    counted = [(_block_shape(piece.module), len(numbers)) for numbers, piece in load.blocks]
+    caches = Counter[Cache]()
+    for numbers, piece in load.cached:
+        for cache in _block_shape(piece.module).caches:
+            caches[cache] += len(numbers)
+    head = getattr(ends, "head", None)
+    samples = ends.last and head is not None
+    # A table is only looked up in, unless it is also the head that this stage uses.
+    idle = [ends.embedding] if not (samples and ends.spec.tied) else []
+    idle += [head] if not samples and not ends.spec.tied else []
+    rotaries = {shape.rotary for shape, _ in counted if shape.rotary}
+    return RankShape(
+        layers=sum(count for _, count in counted),
+        weight_bytes=load.weight_bytes,
+        vision_bytes=load.vision_bytes,
+        caches=tuple(replace(cache, layers=count) for cache, count in caches.items()),
+        samples=samples,
+        lookup_bytes=sum(_bytes(module) for module in idle if module is not None),
+        head_elements=_elements(head.geometry) if head is not None and samples else 0,
+        dense_elements=sum(shape.dense_elements * count for shape, count in counted),
+        mlp_width=max((shape.mlp_width for shape, _ in counted), default=0),
+        expert_bytes=sum(shape.expert_bytes * count for shape, count in counted),
+        expert_elements=sum(shape.expert_elements * count for shape, count in counted),
+        expert_width=max((shape.expert_width for shape, _ in counted), default=0),
+        mxfp4_experts=sum(shape.mxfp4_experts * count for shape, count in counted),
+        rotary_elements=ends.spec.max_positions * sum(rotary.size for rotary in rotaries),
+        absorbed_elements=sum(shape.absorbed_elements * count for shape, count in counted),
+    )
+
+
+def _read_block(block: Block) -> BlockShape:
+    dense = mlp_width = expert_bytes = expert_elements = expert_width = mxfp4 = 0
+    for module in block.modules():
+        if isinstance(module, LinearBase):
+            dense += _elements(module.geometry)
+        elif isinstance(module, Mlp):
+            mlp_width = max(mlp_width, module.down_proj.geometry.input.size)
+        elif isinstance(module, FusedExperts):
+            owned, each = len(module.owned), sum(_elements(geometry) for _, geometry in module.projections.values())
+            dense += each * bool(module.shared)
+            expert_bytes += _bytes(module) * owned // (owned + bool(module.shared))
+            expert_elements += owned * each
+            expert_width = module.shape.width.size
+            mxfp4 += owned * isinstance(module.shape.up_method, Mxfp4Method)
+    mixer = block.mixer
+    return BlockShape(
+        caches=tuple(_cache(cache, block) for cache in block.caches if cache.kind != "none"),
+        dense_elements=dense,
+        mlp_width=mlp_width,
+        expert_bytes=expert_bytes,
+        expert_elements=expert_elements,
+        expert_width=expert_width,
+        mxfp4_experts=mxfp4,
+        rotary=getattr(block.spec.mixer, "rotary", None),
+        absorbed_elements=_elements(mixer.kv_b_proj.geometry) if isinstance(mixer, LatentAttention) else 0,
+    )
+
+
+def _cache(cache: LayerCache, block: Block) -> Cache:
+    mixer, spec = block.mixer, block.spec.mixer
+    attended = None
+    if isinstance(mixer, LatentAttention):
+        width = mixer.spec.nope_size + mixer.spec.rotary.size + mixer.spec.v_head_size
+        attended = mixer.spec.indexer.top_k if mixer.spec.indexer else None
+    else:
+        width = 2 * getattr(spec, "head_size", 0)
+    return Cache(
+        kind=cache.kind if cache.kind in ("sliding", "chunked", "state") else "full",  # type: ignore[arg-type]
+        layers=1,
+        bytes_per_token=cache.bytes_per_token,
+        state_bytes=cache.state_bytes,
+        window=cache.window if cache.kind in ("sliding", "chunked") else None,
+        replicas=cache.copies,
+        pair_flops=0 if cache.kind == "state" else 2 * cache.heads.query.size * width,
+        attended=attended,
+    )
+
+
+def _elements(geometry: Geometry) -> int:
+    return sum(part.size for part in geometry.parts) * geometry.input.size
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())

@@ -19,6 +19,8 @@ Dispatch = Literal["none", "replicas", "stage", "all_to_all"]
 class Habits:
     # Which group splits what.
     embedding_scope: Scope = "attention"
+    # Overrides it where there are several attention replicas.
+    embedding_scope_with_replicas: Scope | None = None
     head_scope: Scope = "attention"
     dense_scope: Scope = "attention"
     dispatch: Dispatch = "none"
@@ -28,6 +30,8 @@ class Habits:
     fuse_shared_expert: bool = False
     router_dtype: torch.dtype | None = None
     sparse_cache_keeps_rope_wide: bool = False
+    pads_shared_expert_blocks: bool = False
+    compressed_cache_needs_fp8: bool = False
     sink_heads_multiple: int = 1
     # With weights in these formats, a delta net's two narrow gate projections are whole on every rank.
     whole_gates_in_formats: tuple[str, ...] = ()

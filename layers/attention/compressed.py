@@ -82,6 +82,8 @@ class CompressedAttention(Mixer):
         self.spec, group = spec, build.mesh["attention"]
         if (dcp := build.mesh["context"].size) > 1:
             raise ShardError(f"{prefix}: dcp {dcp} cannot share out a window of {spec.window} tokens and its summaries")
+        if build.habits.compressed_cache_needs_fp8 and (bits := 8 * build.kv_dtype.itemsize) > 8:
+            raise ShardError(f"{prefix}: the kernel for compressed attention reads only an FP8 cache, not {bits} bits")
         groups = Cut.even(spec.groups, group, f"{prefix}.wo_a: output group count", 1 if build.pad else None)
         group_heads = spec.heads // spec.groups
         self.heads = Heads(query := groups.times(group_heads), Cut.whole(1), group.size)
@@ -89,7 +91,9 @@ class CompressedAttention(Mixer):
         options = build.linear(f"{prefix}.fused_wqa_wkv", parts=("wq_a", "wkv"))
         self.down = MergedColumnParallelLinear(spec.hidden, (spec.q_rank, spec.head_size), False, **options)
         self.q_norm = spec.norm.build(build, spec.q_rank, f"{prefix}.q_norm")
-        self.kv_norm = spec.norm.build(build, spec.head_size, f"{prefix}.kv_norm")
+        # transformers saves this norm under a shorter name than the published checkpoints have.
+        shortened = build.stores and build.stores(f"{prefix}.norm")
+        self.kv_norm = spec.norm.build(build, spec.head_size, f"{prefix}.{'norm' if shortened else 'kv_norm'}")
         self.wq_b = ColumnParallelLinear(
             spec.q_rank, (query.times(spec.head_size),), False, **build.linear(f"{prefix}.wq_b", group)
         )

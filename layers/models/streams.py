@@ -16,7 +16,11 @@ from layers.models.spec import ModelSpec
 
 def _mixing(name: str, outputs: int, inputs: int, scales: int) -> list[StoredTensor]:
     shapes = {"fn": (outputs, inputs), "base": (outputs,), "scale": (scales,)}
-    return [StoredTensor(f"hc_{name}_{part}", shape, torch.float32) for part, shape in shapes.items()]
+    return [StoredTensor(f"{name}_{part}", shape, torch.float32) for part, shape in shapes.items()]
+
+
+def _stores(build: Build, name: str) -> bool:
+    return build.stores is not None and build.stores(name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +39,7 @@ class StreamsBlock(Block):
         # A weight to read each stream, one to write it, and one for each pair of streams.
         outputs, inputs = (2 + spec.streams) * spec.streams, spec.streams * spec.hidden
         halves = spec.mixer_name, spec.feed_forward_name
-        tensors = [stored for half in halves for stored in _mixing(half, outputs, inputs, 3)]
+        tensors = [stored for half in halves for stored in _mixing(f"hc_{half}", outputs, inputs, 3)]
         self.mixing = Weights(*tensors, **build.plain(prefix))
 
 
@@ -51,9 +55,14 @@ class StreamsEnds(Ends):
     """Every stream travels between stages, and the last stage merges them before its norm."""
 
     def __init__(self, spec: StreamsModelSpec, build: Build) -> None:
+        # transformers saves some of these under its own names, in place of the published ones.
+        if _stores(build, ModelSpec.embedding_name):
+            spec = replace(spec, embedding_name=ModelSpec.embedding_name)
+        if _stores(build, ModelSpec.head_name):
+            spec = replace(spec, head_name=ModelSpec.head_name)
         super().__init__(spec, build)
         width = spec.streams * spec.hidden
         self.link = replace(self.link, width=width, residual_apart=False)
         if self.last or "stream_merger" in build.habits.on_every_stage:
-            body = spec.layers_name.rpartition(".")[0]
-            self.merger = Weights(*_mixing("head", spec.streams, width, 1), **build.plain(body))
+            module, name = ("hc_head", "hc") if _stores(build, "hc_head") else ("", "hc_head")
+            self.merger = Weights(*_mixing(name, spec.streams, width, 1), **build.plain(module))

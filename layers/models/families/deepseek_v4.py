@@ -12,6 +12,7 @@ from layers.models.spec import ModelSpec
 from layers.models.state_fields import read_grouped_heads
 from layers.models.streams import StreamsBlockSpec, StreamsModelSpec
 from layers.moe.layer import MoeSpec
+from layers.moe.padded_shared import PaddedSharedMoeSpec
 from layers.moe.table_router import TableRouterSpec
 from layers.rotary import RotaryEmbedding
 
@@ -22,6 +23,7 @@ DEFAULTS = decoder_defaults(
     sliding_window=128, index_n_heads=64, index_head_dim=128, index_topk=512, n_routed_experts=256, n_shared_experts=1,
     moe_intermediate_size=2048, num_experts_per_tok=6, num_hash_layers=3, partial_rotary_factor=0.125,
 )  # fmt: skip
+MAX_STREAMS = 64
 CACHE_NOTE = (
     "The cache is an estimate. Bytes per token count the window of every layer as if it kept every token, and the "
     "compressors' float32 working state is left out, so an engine will log fewer tokens."
@@ -72,17 +74,19 @@ def _attention(fields: Fields, kind: str) -> CompressedAttentionSpec:
 
 def _moe(fields: Fields, hashed: bool) -> MoeSpec:
     count = fields.expert_count("n_routed_experts")
-    router = TableRouterSpec(count, read_router(fields, count).top_k, vocab=fields.size("vocab_size") if hashed else None)
+    router = TableRouterSpec(
+        count, read_router(fields, count).top_k, vocab=fields.size("vocab_size") if hashed else None
+    )
     experts = read_experts(fields, count, up_names=("w1", "w3"), down_name="w2")
     copies = fields.optional_size("n_shared_experts", most=fields.max_experts)
     shared = read_mlp(fields, copies * experts.width, part_names=("w1", "w3"), down_name="w2") if copies else None
-    return MoeSpec(router, experts, shared)
+    return PaddedSharedMoeSpec(router, experts, shared)
 
 
 def describe(fields: Fields) -> ModelSpec:
     if fields.optional_size("vision_n_layers"):
         raise ConfigError("DeepSeek V4 with a vision tower (vision_n_layers) is not supported")
-    streams = fields.size("hc_mult", most=64)
+    streams = fields.size("hc_mult", most=MAX_STREAMS)
     block = StreamsBlockSpec(
         fields.size("hidden_size"), read_norm(fields), None, None, "attn", "ffn",
         mixer_norm="attn_norm", feed_forward_norm="ffn_norm", streams=streams,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import warnings
+from collections.abc import Iterator, Mapping
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from planner.checkpoint.contents import Checkpoint
+from planner.checkpoint.names import stored_name
 
 
 class Stored(NamedTuple):
@@ -49,9 +51,19 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
-    assert checkpoint.folder is not None, "only a local checkpoint can be mapped"
-    return {
-        name: Stored(checkpoint.folder / header.file, header.start, header.dtype, tuple(header.shape))
-        for name, header in checkpoint.tensors.items()
-    }
+class StoredTensors(Mapping[str, Stored]):
+    """A local checkpoint's tensors, under their own names or those that a model expects."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        assert checkpoint.folder is not None, "only a local checkpoint can be mapped"
+        self._checkpoint, self._folder = checkpoint, checkpoint.folder
+
+    def __getitem__(self, name: str) -> Stored:
+        header = self._checkpoint.tensors[stored_name(self._checkpoint, name) or name]
+        return Stored(self._folder / header.file, header.start, header.dtype, tuple(header.shape))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._checkpoint.tensors)
+
+    def __len__(self) -> int:
+        return len(self._checkpoint.tensors)

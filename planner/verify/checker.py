@@ -103,8 +103,8 @@ class Checker:
         """The element numbers, in the stored tensor and in `held`, of the first pair whose bits differ."""
         stored, bits = self.tensors[source.name].mapped(), _BITS[held.element_size()]
         for source_chunk, target_chunk in _chunks(source.view.squeezed(), target.squeezed()):
-            expected = _elements(stored, source_chunk).to(held.dtype).view(bits)
-            found = _elements(held, target_chunk).cpu().view(bits)
+            expected = elements_of(stored, source_chunk).to(held.dtype).view(bits)
+            found = elements_of(held, target_chunk).cpu().view(bits)
             if not torch.equal(expected, found):
                 index = position(int((expected != found).reshape(-1).byte().argmax()), source_chunk.shape)
                 return _offset(source_chunk, index), _offset(target_chunk, index)
@@ -131,7 +131,7 @@ class Checker:
         return ""
 
 
-def _elements(tensor: Tensor, view: View) -> Tensor:
+def elements_of(tensor: Tensor, view: View) -> Tensor:
     return tensor.detach().as_strided(view.shape, view.strides, tensor.storage_offset() + view.offset)
 
 

@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from planner.errors import InputError
 from planner.verify.report import Run
 
+# Hung ranks are found by their beats, so a collective may wait for as long as a slow peer loads.
+PATIENCE = timedelta(days=1)
+_CONTROL_GROUP = Path("/sys/fs/cgroup")
+_CONTROL_GROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
+)
+
 
 class Host(NamedTuple):
-    """`gpus` counts those that CUDA_VISIBLE_DEVICES leaves visible."""
+    """`gpus` counts those that CUDA_VISIBLE_DEVICES leaves visible, and `free_on_gpu` is that of the fullest in use."""
 
     ranks: int
     gpus: int
+    free_memory: int = 0
+    free_disk: int = 0
+    free_on_gpu: int = 0
 
 
 class Devices(NamedTuple):
@@ -59,6 +75,34 @@ class Devices(NamedTuple):
 
 def visible_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def free_on_gpus(indexes: Iterable[int]) -> int:
+    return min(torch.cuda.mem_get_info(index)[0] for index in indexes)
+
+
+def free_memory() -> int:
+    """In a container, the limit of its control group may be far below the host's memory."""
+    free = psutil.virtual_memory().available
+    for limit, used, statistics, cache in _CONTROL_GROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):
+            words = (_CONTROL_GROUP / statistics).read_text().split()
+            reclaimable = int(dict(zip(words[::2], words[1::2], strict=True))[cache])
+            left = int((_CONTROL_GROUP / limit).read_text()) - int((_CONTROL_GROUP / used).read_text())
+            free = min(free, left + reclaimable)
+    return free
+
+
+def join(
+    store: dist.Store, backend: str, rank: int, ranks: int, device: torch.device, *, on_one_host: bool = True
+) -> None:
+    """Enter the default process group. On one host, nothing listens beyond the loopback interface."""
+    if on_one_host:
+        addresses = psutil.net_if_addrs().items()
+        loopback = next(name for name, own in addresses if any(each.address == "127.0.0.1" for each in own))
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    bound = device if backend == "nccl" else None
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=PATIENCE, device_id=bound)
 
 
 def choose_devices(wanted: str, hosts: Sequence[Host], together: bool = True) -> Devices:

@@ -52,33 +52,53 @@ def scratch_folder() -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def stopped_by(number: int, time_limit: float | None) -> RunFailed:
-    if number == signal.SIGALRM:
-        return RunFailed("time_limit", f"The run reached its time limit of {time_limit:g} s.")
-    return RunFailed("cancelled", f"The run was cancelled ({signal.Signals(number).name}).")
+class Stops:
+    """Catches Ctrl-C, termination and the time limit.
 
+    Once armed, they raise `RunFailed` wherever the main thread is. Until then the first is only noted, so that a run
+    that is stopped while it starts can still say what it was to verify.
+    """
 
-@contextmanager
-def stoppable(time_limit: float | None = None) -> Iterator[None]:
-    """Turn Ctrl-C, termination and the time limit into `RunFailed`, wherever the main thread is."""
+    def __init__(self, time_limit: float | None = None) -> None:
+        self.noted: RunFailed | None = None
+        self._time_limit, self._armed = time_limit, False
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self._numbers = [number for number in _STOPS if not (number == signal.SIGHUP and under_nohup)]
 
-    def stop(number: int, frame: object) -> None:
-        for other in previous:  # a second Ctrl-C must not cut the clean-up short
-            signal.signal(other, signal.SIG_IGN)
-        raise stopped_by(number, time_limit)
+    def __enter__(self) -> Stops:
+        self._previous = {number: signal.signal(number, self._stop) for number in self._numbers}
+        signal.setitimer(signal.ITIMER_REAL, self._time_limit or 0)
+        return self
 
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    stops = [number for number in _STOPS if not (number == signal.SIGHUP and under_nohup)]
-    previous = {number: signal.getsignal(number) for number in stops}
-    try:
-        for number in stops:
-            signal.signal(number, stop)
-        signal.setitimer(signal.ITIMER_REAL, time_limit or 0)
-        yield
-    finally:
+    def __exit__(self, *error: object) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        for number, handler in previous.items():
+        for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    @contextmanager
+    def armed(self) -> Iterator[None]:
+        self._armed = True
+        try:
+            if self.noted:
+                raise self.noted
+            yield
+        finally:
+            self._armed = False
+
+    def cause(self, number: int) -> RunFailed:
+        if number == signal.SIGALRM:
+            return RunFailed("time_limit", f"The run reached its time limit of {self._time_limit:g} s.")
+        return RunFailed("cancelled", f"The run was cancelled ({signal.Signals(number).name}).")
+
+    def _stop(self, number: int, frame: object) -> None:
+        self.noted = self.noted or self.cause(number)
+        if self._armed:
+            self._armed = False  # a second Ctrl-C must not cut the clean-up short
+            raise self.noted
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def stop_when_input_closes() -> None:

@@ -25,6 +25,9 @@ REFERENCE = -1
 """Stands in place of a rank for the process that runs the unsharded model."""
 
 STARTING = "starting"
+PREPARING = "preparing"
+"""A step with no time limit of its own, such as a download."""
+
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _OUT_OF_MEMORY = ("can't allocate memory", "cannot allocate memory", "out of memory", "bad_alloc")
 
@@ -75,9 +78,9 @@ class Pulse:
         self._process = psutil.Process()
         self._disk_waits = 0
 
-    def step(self, name: str, until: float) -> None:
+    def step(self, name: str, until: float | None = None) -> None:
         """Begin a step, after which the rank will have done the fraction `until` of its work."""
-        self._step, self._span = name, (self._span[1], until)
+        self._step, self._span = name, (self._span[1], self._span[1] if until is None else until)
         self.advance(0.0)
 
     def advance(self, done: float | None = None) -> None:
@@ -164,6 +167,8 @@ class Watch:
         patience = STALL_SECONDS if seen.beat.step == STARTING else HANG_SECONDS
         if self._now - seen.heard > patience:
             return f"no sign of life for {patience:.0f} s"
+        if seen.beat.step == PREPARING:
+            return None
         if seen.heard - max(seen.worked, seen.advanced) > patience:
             return f"idle for {patience:.0f} s in {seen.beat.where}"
         if seen.heard - seen.advanced > STALL_SECONDS:

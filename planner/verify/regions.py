@@ -139,6 +139,20 @@ def parameters_of(plan: Document, rank: int, only_layers: Collection[int] | None
     return parameters
 
 
+def tensors_of(plan: Document, only_layers: Collection[int] | None = None) -> dict[str, tuple[str, Shape]]:
+    """The dtype and shape of each checkpoint tensor that some rank reads."""
+    vision, tensors = _vision_parameters(plan), {}
+    for tensor in plan["tensors"]:
+        in_tower = any(shard["parameter"] in vision for shard in tensor["shards"])
+        layers = layers_in(tensor.get("layers") or ())
+        wanted = [layer for layer in layers if in_tower or only_layers is None or layer in only_layers]
+        experts = layers_in(sorted({tuple(shard["experts"]) for shard in tensor["shards"] if shard.get("experts")}))
+        for name in [_named(tensor["name"], layer) for layer in wanted] if layers else [tensor["name"]]:
+            for each in [name.replace("{expert}", str(expert)) for expert in experts] or [name]:
+                tensors[each] = tensor["dtype"], tuple(tensor["shape"])
+    return tensors
+
+
 def _regions(tensor: Document, shard: Document, name: str, parameter: Parameter) -> Iterator[Region]:
     source = _side(name, tuple(tensor["shape"]), shard["source"], shard.get("source_view"))
     target = _side(parameter.name, parameter.shape, shard["target"], shard.get("target_view"))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from planner.checkpoint.headers import open_checkpoint
-from planner.checkpoint.mapped import stored_tensors
+from planner.checkpoint.mapped import StoredTensors
 from planner.verify import checker
 from planner.verify.checker import Checker
 from planner.verify.conventions import order_fault
@@ -52,7 +52,7 @@ def kv_plan(k_at=0, v_at=2):
 def store(tmp_path):
     def saved(tensors):
         save_file(tensors, tmp_path / "model.safetensors")
-        return stored_tensors(open_checkpoint(tmp_path))
+        return StoredTensors(open_checkpoint(tmp_path))
 
     return saved
 

@@ -1,0 +1,50 @@
+"""`shardlens shard`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from planner.commands.options import plan_options
+from planner.errors import InputError
+
+
+@plan_options()
+def command(
+    keywords: dict[str, Any],
+    checkpoint: Annotated[str, typer.Argument(help="A model folder, a .gguf file or a Hub id.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    vllm_state: Annotated[
+        bool,
+        typer.Option("--vllm-state", help="Add the attention scales, and name a tied table, as vLLM saves them."),
+    ] = False,
+) -> None:
+    """Write one set of safetensors files for each rank, with the plan, config and tokenizer."""
+    from planner.checkpoint.export import CheckpointMismatch, export, loading_note, require_free_place
+    from planner.config.units import format_bytes
+    from planner.verify.lifetime import Stops
+    from planner.verify.pulse import RunFailed
+    from planner.verify.subject import Request, read_subject
+
+    subject = read_subject(Request(checkpoint, keywords))
+    if not (subject.checkpoint or subject.hub):
+        raise InputError(f"{checkpoint} has no unsharded weights to cut. Give a model folder or a Hub id.")
+    require_free_place(output, subject.checkpoint and subject.checkpoint.folder)
+    if subject.hub:
+        subject = subject.downloaded(subject.download())
+    assert subject.checkpoint is not None
+    ranks = subject.plan.layout.world_size
+
+    def progress(rank: int) -> None:
+        print(f"Writing rank {rank} of {ranks}", file=sys.stderr, flush=True)
+
+    try:
+        with Stops() as stops, stops.armed():
+            files = export(subject.plan, subject.checkpoint, output, vllm_state=vllm_state, progress=progress)
+    except (CheckpointMismatch, RunFailed) as error:
+        print(f"Nothing was written. {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    size = sum(file.stat().st_size for file in files)
+    print(f"Wrote {len(files)} files, {format_bytes(size)}, for {subject.plan.layout} to {output}.")
+    print(loading_note(subject.plan, vllm_state))

@@ -1,0 +1,51 @@
+"""Per-rank files that any loader wrote: read them as a rank's parameters, or put the checkpoint back together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from planner.checkpoint.export_files import TIED_HEAD, read_rank, tied_embedding
+from planner.checkpoint.mapped import Stored, torch_dtype
+from planner.errors import InputError
+from planner.verify.checker import bounds_fault, elements_of, shape_fault
+from planner.verify.regions import Document, Region, View, parameters_of
+
+
+def saved_parameters(
+    folder: Path, plan: Document, rank: int, only_layers: Collection[int] | None = None
+) -> tuple[dict[str, Stored], str | None]:
+    """Those of the plan's parameters that the rank's files hold, and a fault if the files say they are another's."""
+    saved, written_for = read_rank(folder, plan, rank)
+    planned = parameters_of(plan, rank, only_layers)
+    if (tied := tied_embedding(planned)) and TIED_HEAD in saved:
+        saved.setdefault(tied, saved[TIED_HEAD])
+    others = ", ".join(sorted(written_for - {str(rank)}))
+    fault = f"the files say that they were written for rank {others}" if others else None
+    return {name: saved[name] for name in planned if name in saved}, fault
+
+
+def rebuilt_tensors(folder: Path, plan: Document, only_layers: Collection[int] | None) -> Iterator[tuple[str, Tensor]]:
+    """The unsharded checkpoint, by running each of the plan's copies backwards."""
+    pieces: dict[str, list[tuple[Region, Stored]]] = defaultdict(list)
+    for rank in range(len(plan["ranks"])):
+        saved, _ = saved_parameters(folder, plan, rank, only_layers)
+        for name, parameter in parameters_of(plan, rank, only_layers).items():
+            held = saved[name].mapped() if name in saved else None
+            if fault := shape_fault(parameter, held) or next(filter(None, map(bounds_fault, parameter.regions)), None):
+                raise InputError(f"The export does not match its own plan: on rank {rank}, {fault}.")
+            for region in parameter.regions:
+                pieces[region.source.name].append((region, saved[name]))
+    for name, regions in pieces.items():
+        whole = torch.zeros(regions[0][0].source.shape, dtype=torch_dtype(regions[0][0].dtype))
+        for region, stored in regions:
+            source, target = region.source.view.squeezed(), region.target.view.squeezed()
+            # Of a repeated entry, one copy is enough.
+            shape = tuple(size if stride else 1 for size, stride in zip(source.shape, source.strides, strict=True))
+            part = elements_of(stored.mapped(), View(target.offset, shape, target.strides))
+            elements_of(whole, View(source.offset, shape, source.strides)).copy_(part)
+        yield name, whole

@@ -1,0 +1,75 @@
+"""Feed a checkpoint to a model's real loaders, and watch what they write."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from layers.errors import LoadError
+from layers.loadable import Source, loadables
+from planner.checkpoint.mapped import Stored
+from planner.checkpoint.synthetic import tensor_names
+from planner.verify.coverage import Write
+from planner.verify.regions import View
+
+
+class WriteLog(TorchFunctionMode):
+    """Notes which elements of which parameter each `copy_` fills. It is apart from the tracer, which it checks."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.writes: dict[str, list[Write]] = defaultdict(list)
+        self.tensor = ""
+        self._names = {held.untyped_storage().data_ptr(): name for name, held in parameters.items()}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.copy_ and (name := self._names.get(args[0].untyped_storage().data_ptr())):
+            view = View(args[0].storage_offset(), tuple(args[0].shape), args[0].stride())
+            self.writes[name].append((self.tensor, view))
+        return func(*args, **(kwargs or {}))
+
+
+def sources_of(module: nn.Module) -> list[Source]:
+    return [source for loadable in loadables(module) for source in loadable.sources()]
+
+
+def feed(
+    sources: Iterable[Source], tensors: Mapping[str, Stored], before: Callable[[str, float], None] = lambda *_: None
+) -> list[str]:
+    """Load each source from its mapped tensor, and return what could not be loaded.
+
+    `before` is told each tensor's name and the fraction done.
+    """
+    loads = [
+        (source, name, expert)
+        for source in sources
+        for name, expert in zip(tensor_names(source), source.experts or [None], strict=True)
+    ]
+    faults = []
+    for number, (source, name, expert) in enumerate(loads):
+        before(name, number / len(loads))
+        if name not in tensors:
+            faults.append(f"the checkpoint does not hold {name}")
+            continue
+        try:
+            source.load(tensors[name].mapped(), *([] if expert is None else [expert]))
+        except LoadError as error:
+            faults.append(str(error))
+    return faults
+
+
+def feed_presharded(parameters: Mapping[str, Tensor], saved: Mapping[str, Stored]) -> list[str]:
+    """Fill each parameter from the tensor of its name, which holds just this rank's share."""
+    faults = []
+    for name, parameter in parameters.items():
+        if name in saved and saved[name].shape == tuple(parameter.shape):
+            parameter.copy_(saved[name].mapped())
+        else:
+            faults.append(f"its files hold no {name} of shape {list(parameter.shape)}")
+    return faults

@@ -1,0 +1,226 @@
+"""A confirming run from request to report."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from layers.parallel.mesh import Mesh
+from planner.checkpoint.headers import open_checkpoint
+from planner.checkpoint.mapped import StoredTensors
+from planner.checkpoint.synthetic import synthetic_tensors, write_tensors
+from planner.errors import InputError
+from planner.verify.against import rebuilt_tensors
+from planner.verify.cluster import ClusterTeam
+from planner.verify.devices import choose_devices
+from planner.verify.drift import communication_drift, rank_drift, shard_drift
+from planner.verify.feeding import sources_of
+from planner.verify.findings import Findings, checks_of, compare_logits
+from planner.verify.lifetime import Stops, scratch_folder, under_torchrun
+from planner.verify.progress import Listener, Progress, unheard
+from planner.verify.pulse import RunFailed
+from planner.verify.regions import layer_kinds
+from planner.verify.report import CHECKS, Check, CheckpointUsed, Failure, Report
+from planner.verify.shrinking import smaller_configs
+from planner.verify.sizing import Shortage, shortage, stored_sizes, telling_layers
+from planner.verify.subject import Request, read_subject
+from planner.verify.team import LocalTeam, Team
+from planner.verify.trials import sequences, trials
+from planner.verify.worker import Job, run_rank, run_reference
+
+_FORWARD_CHECKS = ("logits", "collectives")
+_CHECKPOINTS = {
+    "real": "the model's own weights",
+    "synthetic": "seeded random weights of the real widths",
+    "rebuilt": "put together again from the per-rank files, and not compared with the original",
+}
+
+
+def verify(
+    request: Request,
+    stops: Stops | None = None,
+    listener: Listener = unheard,
+    deliver: Callable[[Report], None] = lambda report: None,
+) -> Report:
+    """Under torchrun every rank calls this, and one of them calls `deliver`; a failure there ends the process."""
+    with ExitStack() as signals, ExitStack() as files:
+        stops = stops or signals.enter_context(Stops())
+        scratch = files.enter_context(scratch_folder())
+        if under_torchrun():
+            if request.one_at_a_time:
+                raise InputError("--one-at-a-time runs on one host, without torchrun.")
+            cluster = ClusterTeam(scratch, listener)
+            run = Verification(request, cluster, scratch, listener)
+
+            def abort(failure: Failure, reports: bool) -> None:
+                if reports:
+                    deliver(run.report(failure=failure))
+                files.close()
+
+            with cluster.watched(stops, abort):
+                report = run.run()
+        else:
+            run = Verification(request, LocalTeam(scratch, listener), scratch, listener)
+            try:
+                with stops.armed():
+                    report = run.run()
+            except RunFailed as failed:
+                report = run.report(failure=failed.failure)
+    if not under_torchrun() or os.environ["RANK"] == "0":
+        deliver(report)
+    return report
+
+
+class Verification:
+    def __init__(self, request: Request, team: Team, scratch: Path, listener: Listener) -> None:
+        self._began = time.monotonic()
+        self._request, self._team, self._scratch, self._listener = request, team, scratch, listener
+        self._subject = subject = read_subject(request)
+        self._plan = subject.plan
+        self._document = subject.given or subject.plan.to_dict()
+        hosts = team.hosts(subject.plan.layout.world_size, request.device != "cpu")
+        self._devices = choose_devices(request.device, hosts, together=not request.one_at_a_time)
+        self._no_forward = (
+            "Ranks were loaded one at a time, so no forward was run."
+            if request.one_at_a_time
+            else subject.plan.placement.model.spec.no_forward
+        )
+        partly = subject.synthetic or request.layers
+        self._layers = telling_layers(self._document, request.layers) if partly else None
+        self._shrunk: list[str] = []
+
+    def run(self) -> Report:
+        self._make_room()
+        tensors = self._checkpoint()
+        placement = self._plan.placement
+        tokens = [] if self._no_forward else sequences(placement.model.spec, placement.layout.dp)
+        job = Job(self._document, self._plan.source, self._plan.keywords, tensors, self._layers, self._devices)
+        job = replace(job, sequences=tokens, trials=trials(tokens) if tokens else (), against=self._subject.against)
+        stage = f"Running {self._devices.described().description}"
+        findings = self._team.run_ranks(stage, partial(run_rank, job), self._devices)
+        return self._team.on_leader(partial(self._conclude, job, findings))
+
+    def _shortage(self) -> Shortage | None:
+        writes = self._subject.synthetic or self._subject.rebuilt
+        return shortage(self._document, self._layers, self._devices, forward=not self._no_forward, writes=writes)
+
+    def _make_room(self) -> None:
+        lacking, whole = self._shortage(), self._plan
+        if lacking and self._subject.synthetic:
+            for config, self._shrunk in smaller_configs(whole.source.config, whole.placement.model.spec, whole.layout):
+                self._plan = whole.replan(source=replace(whole.source, config=config))
+                self._document = self._plan.to_dict()
+                if not (lacking := self._shortage()):
+                    break
+        if lacking:
+            tried = f" That is after reductions: {' '.join(self._shrunk)}" if self._shrunk else ""
+            ways = ["--layers N"] * (self._layers is None or len(self._layers) > 1)
+            ways += ["--one-at-a-time"] * (not self._request.one_at_a_time)
+            ways += ["--device cpu"] * (self._devices.kind == "cuda")
+            advice = f" Try {' or '.join(ways)}." if ways else ""
+            raise InputError(f"This run needs {lacking}.{tried}{advice}")
+
+    def _checkpoint(self) -> StoredTensors:
+        subject = self._subject
+        if subject.hub:
+            self._listener(Progress(stage="Fetching the weights"))
+            only = stored_sizes(self._document, self._layers) if self._layers else None
+            subject = subject.downloaded(self._team.on_each_host(partial(subject.download, only)))
+            self._subject, self._plan = subject, subject.plan
+            self._document = subject.given or subject.plan.to_dict()
+        return StoredTensors(subject.checkpoint or open_checkpoint(self._team.on_each_host(self._write_checkpoint)))
+
+    def _write_checkpoint(self) -> Path:
+        placement, against = self._plan.placement, self._subject.against
+        if against:
+            stage, tensors = "Rebuilding the checkpoint", rebuilt_tensors(against, self._document, self._layers)
+        else:
+            sources = sources_of(placement.unsharded().build(Mesh(), "meta", self._layers))
+            stage, tensors = "Writing a synthetic checkpoint", synthetic_tensors(sources, placement.model.stored_dtype)
+        folder = self._scratch / "checkpoint"
+        folder.mkdir()
+        write_tensors(self._counted(stage, tensors), folder)
+        return folder
+
+    def _counted(self, stage: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        total, done = sum(stored_sizes(self._document, self._layers).values()), 0
+        self._listener(Progress(stage=stage))
+        for name, tensor in tensors:
+            yield name, tensor
+            before, done = done, done + tensor.nbytes
+            if 100 * done // total > 100 * before // total:
+                self._listener(Progress(stage=stage, fraction=min(1.0, done / total)))
+
+    def _conclude(self, job: Job, findings: list[Findings]) -> Report:
+        reason = self._no_forward
+        if not reason and not all(found.logits for found in findings):
+            reason = "A rank could not load its weights, so no forward was run."
+        descriptions = [trial.description for trial in job.trials]
+        if not reason:
+            whole = self._team.run_alone("Running the unsharded reference", partial(run_reference, job))
+            for found, place in zip(findings, self._document["ranks"], strict=True):
+                replica = place["dp_rank"]
+                if place["stage"] == self._plan.layout.pp - 1:
+                    expected = [whole[replica][: trial.batch.tokens[replica]] for trial in job.trials]
+                    compare_logits(found, expected, descriptions)
+        self._note_drift(findings)
+        skipped = dict.fromkeys(_FORWARD_CHECKS, reason) if reason else {}
+        return self.report(checks_of(findings, skipped, descriptions), findings)
+
+    def _note_drift(self, findings: list[Findings]) -> None:
+        given = self._subject.given
+        if given is None:
+            return
+        traced = self._subject.plan.to_dict()
+        for rank, found in enumerate(findings):
+            if self._shrunk or self._layers:
+                for fault in shard_drift(given, traced, rank, () if self._shrunk else self._layers or ()):
+                    found.note("bytes", fault)
+            for fault in rank_drift(given, traced, rank):
+                found.note("memory", fault)
+        for fault in communication_drift(given, traced):
+            findings[0].note("collectives", fault)
+
+    def report(
+        self, checks: Iterable[Check] = (), findings: Iterable[Findings] = (), failure: Failure | None = None
+    ) -> Report:
+        checks = list(checks) or [Check(name=name, status="not_run", detail="The run ended early.") for name in CHECKS]
+        subject, total = self._subject, len(layer_kinds(self._document))
+        kind: Any = "synthetic" if subject.synthetic else "rebuilt" if subject.rebuilt else "real"
+        description = _CHECKPOINTS[kind] + "; ranks read their per-rank files" * bool(subject.against)
+        left_out = [f"Of {total} layers, only {', '.join(map(str, self._layers))} loaded."] if self._layers else []
+        model = self._plan.source.name or self._plan.placement.model.family.title
+        return Report(
+            ok=failure is None and all(check.status != "failed" for check in checks),
+            summary=_summary(f"{model} at {self._plan.layout}", checks, failure),
+            model=model,
+            engine={key: self._document["engine"].get(key) for key in ("name", "version")},
+            layout=self._document["layout"],
+            run=self._devices.described().model_copy(update={"seconds": round(time.monotonic() - self._began, 1)}),
+            checkpoint=CheckpointUsed(kind=kind, description=f"{description}.", layers=self._layers),
+            reductions=left_out + self._shrunk,
+            checks=checks,
+            failure=failure,
+            ranks=[found.report for found in findings],
+        )
+
+
+def _summary(what: str, checks: list[Check], failure: Failure | None) -> str:
+    if failure:
+        return f"Not verified: {what}. {failure.detail}"
+    passed, failed, not_run = (
+        [check.name for check in checks if check.status == status] for status in ("passed", "failed", "not_run")
+    )
+    if failed:
+        return f"Failed: {what} fails the check{'s' * (len(failed) > 1)} of {', '.join(failed)}."
+    if not_run:
+        return f"Passed in part: {what} passes {len(passed)} checks, and {' and '.join(not_run)} were not run."
+    return f"Passed: {what} passes all {len(passed)} checks."

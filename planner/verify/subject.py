@@ -1,0 +1,141 @@
+"""From what the user asked for to the plan under test and the weights to load."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from planner.checkpoint.download import download_checkpoint
+from planner.checkpoint.export_files import PLAN_FILE, is_export, rank_files
+from planner.checkpoint.headers import Checkpoint, TensorHeader, has_weights, open_checkpoint
+from planner.checkpoint.listing import PICKLE_SUFFIXES
+from planner.checkpoint.names import bare_name
+from planner.config.files import LocalFiles, local_path
+from planner.config.hub import parse_hub_address
+from planner.config.source import ModelSource, read_source
+from planner.errors import InputError
+from planner.planning import plan
+from planner.tracing.result import Plan
+from planner.tracing.stored import load_plan
+from planner.verify.regions import Document, tensors_of
+
+
+@dataclass(frozen=True)
+class Request:
+    """`keywords` are those of `plan` that the user gave."""
+
+    source: str | None = None
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    plan_file: Path | None = None
+    against: Path | None = None
+    layers: int | None = None
+    one_at_a_time: bool = False
+    synthetic: bool = False
+    device: str = "auto"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`plan` builds the ranks. `given` is a plan file's content, which is then what they are held to.
+
+    The weights are a local `checkpoint`, on the `hub`, to be `rebuilt` from the export in `against`, or synthetic.
+    """
+
+    plan: Plan
+    given: Document | None = None
+    checkpoint: Checkpoint | None = None
+    hub: str | None = None
+    against: Path | None = None
+    rebuilt: bool = False
+
+    @property
+    def synthetic(self) -> bool:
+        return not (self.checkpoint or self.hub or self.rebuilt)
+
+    def downloaded(self, folder: Path) -> Subject:
+        """The same subject, planned from the headers of weights that have been fetched."""
+        assert self.hub is not None
+        address = parse_hub_address(self.hub)
+        path = folder / address.file if address and (address.file or "").endswith(".gguf") else folder
+        checkpoint = open_checkpoint(path)
+        # With some layers only, files that are not needed were not fetched.
+        _require_undamaged(checkpoint, allowed=("missing-file",))
+        source = replace(self.plan.source, checkpoint=None if checkpoint.problems else checkpoint)
+        return replace(self, plan=self.plan.replan(source=source), checkpoint=checkpoint)
+
+    def download(self, only: Collection[str] | None = None) -> Path:
+        assert self.hub is not None
+        return download_checkpoint(self.hub, only=only)
+
+
+def read_subject(request: Request) -> Subject:
+    if request.source is None and request.plan_file is None:
+        raise InputError("Name a model (a folder, Hub id, preset or config.json), or give --plan.")
+    path = local_path(request.source) if request.source else None
+    rebuilt = path is not None and is_export(path) and request.against is None and not request.synthetic
+    against = path if rebuilt else request.against
+    plan_file = request.plan_file
+    if against and plan_file is None and (against / PLAN_FILE).is_file() and (rebuilt or not request.keywords):
+        plan_file = against / PLAN_FILE
+
+    source = read_source(request.source) if request.source and not rebuilt else None
+    subject = _planned(source, plan_file, request.keywords)
+    subject = replace(subject, against=against, rebuilt=rebuilt)
+    if source is not None and request.source and not request.synthetic:
+        is_hub = path is None and "/" in request.source and parse_hub_address(request.source) is not None
+        subject = replace(subject, checkpoint=_local_weights(source, path), hub=request.source if is_hub else None)
+    if against:
+        if subject.synthetic:
+            raise InputError("--against needs the checkpoint that the files were cut from: give its folder or Hub id.")
+        document = subject.given or subject.plan.to_dict()
+        for rank in range(len(document["ranks"])):
+            rank_files(against, document, rank)
+    return subject
+
+
+def _planned(source: ModelSource | None, plan_file: Path | None, keywords: Mapping[str, Any]) -> Subject:
+    if plan_file is None:
+        assert source is not None
+        return Subject(plan(source, **keywords))
+    loaded = load_plan(plan_file)
+    given, again = loaded.to_dict(), loaded.replan(source=source or loaded.source)
+    if source is None and _tensor_names(given) != _tensor_names(again.to_dict()):
+        # The plan was made from headers that fuse or stack otherwise than the config suggests.
+        headers = {
+            name: TensorHeader(name, dtype, shape, "", 0, 0) for name, (dtype, shape) in tensors_of(given).items()
+        }
+        again = loaded.replan(source=replace(loaded.source, checkpoint=Checkpoint(headers, None)))
+    for name, value in keywords.items():
+        if _what_is_loaded(again.replan(**{name: value})) != _what_is_loaded(again):
+            flag = f"--{name.replace('_', '-')} {value}"
+            raise InputError(f"{flag} contradicts {plan_file.name}, which is for {again.layout}. Leave it out.")
+    return Subject(again, given)
+
+
+def _tensor_names(document: Document) -> set[str]:
+    return {bare_name(tensor["name"]) for tensor in document["tensors"]}
+
+
+def _what_is_loaded(made: Plan) -> list[Any]:
+    document = made.to_dict()
+    return [document[key] for key in ("engine", "layout", "parameters", "tensors")]
+
+
+def _local_weights(source: ModelSource, path: Path | None) -> Checkpoint | None:
+    """Weights that cannot be read are an error: a pass on synthetic ones would be taken for a pass on them."""
+    if source.checkpoint or source.folder is None or path is None:
+        return source.checkpoint
+    files = LocalFiles(source.folder)
+    if not has_weights(files) and not any(name.endswith(PICKLE_SUFFIXES) for name in files.sizes):
+        return None
+    checkpoint = open_checkpoint(path)
+    _require_undamaged(checkpoint)
+    return checkpoint
+
+
+def _require_undamaged(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> None:
+    for problem in checkpoint.problems:
+        if problem.kind not in allowed:
+            raise InputError(f"{problem.message} {problem.cause}")

@@ -1,0 +1,206 @@
+"""One rank of a confirming run, and the unsharded reference."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from layers.loadable import loadables
+from layers.models.model import Model
+from layers.parallel.batch import Batch
+from layers.parallel.group import Call
+from layers.parallel.layout import Layout
+from layers.parallel.mesh import Mesh
+from planner.checkpoint.mapped import Stored
+from planner.config.model import prepare
+from planner.config.source import ModelSource
+from planner.tracing.placement import Placement, place
+from planner.verify.against import saved_parameters
+from planner.verify.audit import audit, planned_bytes
+from planner.verify.devices import PATIENCE, Devices
+from planner.verify.feeding import WriteLog, feed, feed_presharded, sources_of
+from planner.verify.findings import Findings
+from planner.verify.pulse import Pulse
+from planner.verify.regions import Document, parameters_of
+from planner.verify.report import Beside
+from planner.verify.trials import Trial
+
+
+@dataclass(frozen=True)
+class Job:
+    """`plan` is the exported plan under test, and the ranks are built from `source` and `plan()`'s `keywords`.
+
+    With `against`, ranks load the per-rank files in that folder. Without `trials`, there is no forward.
+    """
+
+    plan: Document
+    source: ModelSource
+    keywords: Mapping[str, Any]
+    tensors: Mapping[str, Stored]
+    only_layers: Sequence[int] | None
+    devices: Devices
+    sequences: Sequence[Sequence[int]] = ()
+    trials: Sequence[Trial] = ()
+    against: Path | None = None
+
+    @cached_property
+    def placement(self) -> Placement:
+        """Made anew in each process, without the tracing that a whole plan would repeat for every rank."""
+        given = self.keywords.get
+        model = prepare(self.source, self.keywords["engine"], given("dtype"), given("kv_dtype"), given("quantization"))
+        layout = Layout(*(given(name, 1) for name in ("tp", "pp", "dp", "ep", "dcp")))
+        return place(model, layout, given("pp_partition"), given("pad", False), given("all_to_all", False))
+
+
+class PrivateMemory:
+    """The most memory that this process alone has held, above what it held at first. Mapped files do not count."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._idle = self._now()
+        self.peak = 0
+
+    def sample(self) -> None:
+        self.peak = max(self.peak, self._now() - self._idle)
+
+    def _now(self) -> int:
+        memory = self._process.memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+
+
+@torch.no_grad()
+def run_rank(job: Job, rank: int, pulse: Pulse) -> Findings:
+    device, layout = job.devices.of(rank), job.placement.layout
+    mesh = Mesh.connect(layout, PATIENCE) if job.trials else Mesh(layout, rank)
+    model, found, loaded = _load_and_audit(job, mesh, device, pulse)
+    found.report.host, found.report.device = job.devices.place(rank)[0], str(device)
+    if job.trials and _all_agree(loaded, job.devices, device):
+        pulse.step("running the forward", 1.0)
+        _run_trials(job, model, mesh, found, pulse)
+    return found
+
+
+def _load_and_audit(job: Job, mesh: Mesh, device: torch.device, pulse: Pulse) -> tuple[Model, Findings, bool]:
+    pulse.step("loading", 0.4)
+    memory, began = PrivateMemory(), time.perf_counter()
+    gpu_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    model = job.placement.build(mesh=mesh, device=device, only_layers=job.only_layers)
+    held: Mapping[str, Tensor] = job.placement.parameters_of(model)
+    log = WriteLog(held)
+
+    def advance(done: float) -> None:
+        pulse.advance(done)
+        memory.sample()
+
+    def before(tensor: str, done: float) -> None:
+        log.tensor = tensor
+        advance(done)
+
+    mislabelled = None
+    if job.against:
+        saved, mislabelled = saved_parameters(job.against, job.plan, mesh.rank, job.only_layers)
+        faults = feed_presharded(held, saved)
+        # The files are what is being checked, so a cast on the way in must not hide their dtype.
+        held = {name: stored.mapped() for name, stored in saved.items()}
+    else:
+        with log:
+            faults = feed(sources_of(model), job.tensors, before)
+    seconds = time.perf_counter() - began
+
+    pulse.step("checking", 0.8 if job.trials else 1.0)
+    found = audit(job.plan, mesh.rank, held, job.tensors, None if job.against else log.writes, job.only_layers, advance)
+    for fault in (mislabelled, *([] if found.faults.get("bytes") else faults)):
+        found.note("bytes", fault)
+    found.report.load_seconds, found.report.peak_private_bytes = round(seconds, 3), memory.peak
+    if device.type == "cuda":
+        parameters = parameters_of(job.plan, mesh.rank, job.only_layers).values()
+        found.report.gpu_bytes = Beside(
+            predicted=planned_bytes(parameters, ("weights", "vision", "buffer")),
+            measured=torch.cuda.memory_allocated(device) - gpu_before,
+        )
+    return model, found, not faults
+
+
+def _all_agree(own: bool, devices: Devices, device: torch.device) -> bool:
+    vote = torch.tensor([int(own)], device=device if devices.backend == "nccl" else "cpu")
+    dist.all_reduce(vote, dist.ReduceOp.MIN)
+    return bool(vote.item())
+
+
+def _run_trials(job: Job, model: Model, mesh: Mesh, found: Findings, pulse: Pulse) -> None:
+    model.process_weights_after_loading()
+    _pulse_in(model, pulse)
+    replica, device = mesh["replicas"].rank, job.devices.of(mesh.rank)
+    all_planned: list[Call] = []
+    for number, (description, batch) in enumerate(job.trials):
+        pulse.advance(number / len(job.trials))
+        first = len(mesh.log)
+        tokens = torch.tensor(job.sequences[replica][: batch.tokens[replica]], dtype=torch.long, device=device)
+        logits = model(tokens, batch, dtype=torch.float32)
+        found.logits.append(None if logits is None else logits.cpu().numpy())
+        planned = [Call(*each[:3]) for each in job.placement.collectives(mesh.rank, batch, job.only_layers).elements()]
+        found.note("collectives", _collective_fault(Counter(planned), Counter(mesh.log[first:]), description))
+        all_planned += planned
+    found.report.collectives = Beside(predicted=len(all_planned), measured=len(mesh.log))
+    found.report.collective_elements = Beside(
+        predicted=sum(call.elements for call in all_planned), measured=sum(call.elements for call in mesh.log)
+    )
+
+
+def _collective_fault(planned: Counter[Call], issued: Counter[Call], trial: str) -> str | None:
+    differences = [
+        f"{call.op} of {call.elements:,} elements in the {call.group} group was issued {issued[call]} times "
+        f"and planned {planned[call]} times"
+        for call in sorted(planned.keys() | issued.keys())
+        if planned[call] != issued[call]
+    ]
+    return f"for {trial}, {'; '.join(differences[:3])}" if differences else None
+
+
+def _pulse_in(model: nn.Module, pulse: Pulse) -> None:
+    for module in loadables(model):
+        module.register_forward_hook(lambda *_: pulse.advance())
+
+
+@torch.no_grad()
+def run_reference(job: Job, pulse: Pulse) -> list[np.ndarray]:
+    """The unsharded model's logits for each replica's tokens, on the CPU.
+
+    Memory that was never written costs nothing, so loading each layer just before its turn and dropping it afterwards
+    runs a model far larger than the host's memory.
+    """
+    pulse.step("running", 1.0)
+    model = job.placement.unsharded().build(Mesh(), "cpu", job.only_layers)
+
+    def loaded(part: nn.Module) -> nn.Module:
+        if faults := feed(sources_of(part), job.tensors, lambda *_: pulse.advance()):
+            raise ValueError(faults[0])
+        for module in loadables(part):
+            module.process_weights_after_loading()
+        _pulse_in(part, pulse)
+        return part
+
+    loaded(model.ends)
+    batches = [Batch((len(tokens),)) for tokens in job.sequences]
+    streams = [
+        model.ends.enter(torch.tensor(tokens), batch, torch.float32)
+        for tokens, batch in zip(job.sequences, batches, strict=True)
+    ]
+    layers = len(model.blocks)
+    for layer in range(layers):
+        block = loaded(model.blocks.pop(0))
+        streams = [block(hidden, batch) for hidden, batch in zip(streams, batches, strict=True)]
+        del block
+        pulse.advance((layer + 1) / (layers + 1))
+    return [model.ends.logits(hidden, batch).numpy() for hidden, batch in zip(streams, batches, strict=True)]

@@ -1,0 +1,1 @@
+"""The web app, its figures and the exports drawn from them."""

@@ -1,0 +1,1 @@
+"""Plotly figures: pure functions of a plan, with no Streamlit in them."""

@@ -1,0 +1,166 @@
+"""Memory on each rank, traffic between ranks, the gather buffer, and the trade-off among layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import plotly.graph_objects as go
+
+from planner.config.units import format_bytes
+from planner.cost.memory import PARTS
+from planner.cost.traffic import traffic_matrix
+from planner.cost.units import GIB, MIB
+from planner.ui.figures.colours import ACCENT, ALARM, EMPTY, GRID, SHARED, ink_on, rank_colour
+from planner.ui.figures.tiles import Tile, figure, named_ticks, plain, tile_figure
+from planner.ui.plan_view import Entry, PlanView
+from planner.ui.wording import count_text, ranks_text, seconds_text
+
+if TYPE_CHECKING:
+    from layers.parallel.batch import GatherBuffer
+
+_PART_COLOURS = {
+    "weights": "#3f55b5",
+    "vision": "#8f6fd0",
+    "buffers": "#a9b8f0",
+    "activations": "#e2b04a",
+    "cuda_graphs": "#c9803f",
+    "communication": "#b5869f",
+    "runtime": "#7d879e",
+    "kv_cache": "#3fbfad",
+    "free": "#dfe3ec",
+}
+
+
+def alike_in_memory(view: PlanView) -> list[tuple[list[int], Entry]]:
+    """Ranks whose memory is spent alike, with that memory."""
+    groups: dict[tuple[Any, ...], tuple[list[int], Entry]] = {}
+    for rank in view.ranks:
+        memory = rank["memory"]
+        groups.setdefault((memory["gpu"], *(memory[part] for part in PARTS)), ([], memory))[0].append(rank["rank"])
+    return list(groups.values())
+
+
+def memory_figure(view: PlanView) -> go.Figure:
+    groups = alike_in_memory(view)
+    rows = list(range(len(groups)))
+    traces: list[dict[str, Any]] = []
+    for part, label in PARTS.items():
+        sizes = [max(0, memory[part]) for _, memory in groups]
+        if any(sizes):
+            colour = _PART_COLOURS.get(part, SHARED)
+            hover = [f"{label}: {format_bytes(memory[part])} ({memory['basis'][part]})" for _, memory in groups]
+            traces.append(
+                {
+                    "type": "bar",
+                    "orientation": "h",
+                    "name": label,
+                    "x": [size / GIB for size in sizes],
+                    "y": rows,
+                    "marker": {"color": colour},
+                    "text": [f"{size / GIB:.1f}" for size in sizes],
+                    "textposition": "inside",
+                    "insidetextanchor": "middle",
+                    "textangle": 0,
+                    "textfont": {"color": ink_on(colour)},
+                    "hovertext": hover,
+                    "hoverinfo": "text",
+                }
+            )
+    limits = [
+        {"type": "line", "x0": memory["total"] / GIB, "x1": memory["total"] / GIB, "y0": row - 0.5, "y1": row + 0.5}
+        | {"line": {"color": ALARM if memory["free"] < 0 else SHARED, "width": 3}}
+        for row, (_, memory) in enumerate(groups)
+    ]
+    names = named_ticks({row: f"{ranks_text(ranks)} " for row, (ranks, _) in enumerate(groups)})
+    return figure(
+        traces,
+        96 + len(groups) * (44 if len(groups) < 5 else 26),
+        barmode="stack",
+        bargap=0.2,
+        shapes=limits,
+        showlegend=True,
+        legend={"orientation": "h", "traceorder": "normal", "yref": "container", "y": 1, "yanchor": "top", "x": 0},
+        uniformtext={"mode": "hide", "minsize": 12},
+        xaxis={"ticksuffix": " GiB", "fixedrange": True},
+        yaxis={**names, "autorange": "reversed", "fixedrange": True},
+    )
+
+
+def traffic_figure(view: PlanView, phase: str) -> go.Figure:
+    matrix = traffic_matrix(view.document, phase)
+    ticks = {"dtick": max(1, len(matrix) // 16), "tick0": 0, "constrain": "domain", "tickangle": 0}
+    heatmap = {
+        "type": "heatmap",
+        "z": [[size / MIB for size in row] for row in matrix],
+        "zmin": 0,
+        "colorscale": [[0, "rgba(128,137,160,0.12)"], [1e-9, "#c3cdf5"], [1, "#3b55d0"]],
+        "xgap": int(len(matrix) <= 64),
+        "ygap": int(len(matrix) <= 64),
+        "colorbar": {"title": {"text": "MiB"}, "thickness": 10, "outlinewidth": 0},
+        "hovertemplate": "rank %{y} sends %{z:,.3f} MiB to rank %{x}<extra></extra>",
+    }
+    return figure(
+        [heatmap],
+        420,
+        xaxis={"title": {"text": "to rank"}, **ticks},
+        yaxis={"title": {"text": "from rank"}, "autorange": "reversed", "scaleanchor": "x", **ticks},
+    )
+
+
+def gather_figure(view: PlanView, tokens: Sequence[int], buffers: Mapping[str, GatherBuffer]) -> go.Figure:
+    """Each named buffer's rows: a replica's tokens in the colour of its first rank, then its padding."""
+    tiles = []
+    for row, buffer in enumerate(buffers.values()):
+        y = (row + 0.08, row + 0.92)
+        for replica, (count, slot) in enumerate(zip(tokens, buffer.slots, strict=True)):
+            start = buffer.start(replica)
+            if count:
+                colour, hover = rank_colour(replica * view.layout.tp), f"replica {replica}: {count:,} tokens"
+                tiles.append(Tile((start, start + count), y, colour, f"{count:,}", hover))
+            if slot > count:
+                hover = f"replica {replica}: {slot - count:,} rows of padding"
+                tiles.append(Tile((start + count, start + slot), y, EMPTY, "", hover))
+    names = named_ticks({row + 0.5: f"{name} " for row, name in enumerate(buffers)})
+    return tile_figure(tiles, 150, {"title": {"text": "row of the buffer", "font": {"size": 12}}}, names)
+
+
+def tradeoff_figure(layouts: Sequence[Entry]) -> go.Figure:
+    """A search's layouts by speed and capacity. A click reports a layout's place in the list."""
+    has_cache = all(layout["requests"] is not None for layout in layouts)
+    measure, title = ("requests", "requests at once") if has_cache else ("gpus", "GPUs")
+
+    def points(places: Sequence[int], name: str, **style: Any) -> dict[str, Any]:
+        chosen = [layouts[place] for place in places]
+        hover = [
+            f"{place + 1}. {layout['label']}\n{count_text(layout['requests'])} requests, "
+            f"{seconds_text(layout['decode_seconds'])} a decode step"
+            for place, layout in zip(places, chosen, strict=True)
+        ]
+        return {
+            "type": "scatter",
+            "name": name,
+            "x": [layout["decode_seconds"] * 1e3 for layout in chosen],
+            "y": [layout[measure] for layout in chosen],
+            "customdata": [str(place) for place in places],
+            "hovertext": list(map(plain, hover)),
+            "hoverinfo": "text",
+            **style,
+        }
+
+    by_speed = sorted(range(len(layouts)), key=lambda place: layouts[place]["decode_seconds"])
+    others, front = ([place for place in by_speed if layouts[place]["frontier"] == on] for on in (False, True))
+    traces = [
+        points(others, "others", mode="markers", marker={"color": SHARED, "size": 8, "opacity": 0.55}),
+        points(front, "beaten by none in both", mode="lines+markers", marker={"size": 10}, line={"color": ACCENT}),
+        points([0], "best", mode="markers", marker={"color": "#e69f00", "size": 18, "symbol": "star"}),
+    ]
+    grid = {"showgrid": True, "gridcolor": GRID, "rangemode": "tozero"}
+    return figure(
+        traces,
+        340,
+        showlegend=True,
+        legend={"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0},
+        xaxis={"title": {"text": "decode step, lower bound (ms)"}, **grid},
+        yaxis={"title": {"text": title}, **grid},
+    )

@@ -1,0 +1,75 @@
+"""Starting the server, and whether it serves its owner or the public."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+import sys
+import threading
+import tomllib
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from streamlit import config, net_util
+from streamlit.web import bootstrap
+
+from planner.errors import InputError
+
+_FOLDER = Path(__file__).parent
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def is_public() -> bool:
+    """What the script's arguments say; without one, whether other machines can reach the server."""
+    if "--public" in sys.argv or "--private" in sys.argv:
+        return "--public" in sys.argv
+    return not is_loopback(config.get_option("server.address"))
+
+
+def serve(host: str, port: int, public: bool | None) -> None:
+    _require_free(host, port)
+    public = not is_loopback(host) if public is None else public
+    options = dict(_flattened(tomllib.loads((_FOLDER / "streamlit.toml").read_text())))
+    options |= {
+        "server.address": host,
+        "server.port": port,
+        "logger.hideWelcomeMessage": True,
+        "logger.level": "warning",
+    }
+    if public:
+        options["client.showErrorDetails"] = "none"
+    elif is_loopback(host):
+        # A web page that points its own name at 127.0.0.1 must not reach local files through the app.
+        options["server.allowedHosts"] = [host, "localhost", "127.0.0.1"]
+    # Streamlit would ask outside hosts for this machine's addresses, and has no setting against it.
+    net_util.get_internal_ip = net_util.get_external_ip = lambda: None
+    bootstrap.load_config_options(options)
+    threading.Thread(target=import_module, args=["torch"], daemon=True).start()  # while the browser opens
+    address = f"[{host}]" if ":" in host else host
+    print(f"Shardlens is at http://{address}:{port}{' (public mode)' if public else ''}. Ctrl-C stops it.", flush=True)
+    bootstrap.run(str(_FOLDER / "main.py"), False, ["--public" if public else "--private"], options)
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _require_free(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+        ) from None

@@ -1,0 +1,86 @@
+"""HTML fragments for the app and the report. Every text is escaped here, so names from a file stay text."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from html import escape
+from importlib.resources import files
+from typing import Literal, NamedTuple
+
+Tone = Literal["good", "warn", "bad", "info"]
+
+
+class Stat(NamedTuple):
+    label: str
+    value: str
+    help: str
+    basis: str = ""
+
+
+class Marked(NamedTuple):
+    """A table cell in a tone."""
+
+    text: str
+    tone: Tone
+
+
+def style(*sheets: str) -> str:
+    return f"<style>{''.join(files('planner.ui').joinpath(name).read_text('utf-8') for name in sheets)}</style>"
+
+
+def title(text: str, chips: Iterable[str] = ()) -> str:
+    spans = "".join(f'<span class="sl-chip">{escape(chip)}</span>' for chip in chips)
+    return f'<div class="sl-title"><h1>{escape(text)}</h1>{spans}</div>'
+
+
+def banner(tone: Tone, tag: str, text: str, details: Iterable[str] = ()) -> str:
+    lead = f'<div class="lead"><span class="tag">{escape(tag)}</span> {escape(text)}</div>'
+    return f'<div class="sl-banner {tone}" role="status">{lead}{notes(details)}</div>'
+
+
+def notes(lines: Iterable[str]) -> str:
+    items = "".join(f"<li>{escape(line)}</li>" for line in lines)
+    return f'<ul class="sl-notes">{items}</ul>' if items else ""
+
+
+def stats(items: Iterable[Stat]) -> str:
+    cards = "".join(
+        f'<div class="sl-stat"><div class="label">{escape(item.label)}<span class="basis">{escape(item.basis)}</span>'
+        f'</div><div class="value">{escape(item.value)}</div><div class="help">{escape(item.help)}</div></div>'
+        for item in items
+    )
+    return f'<div class="sl-stats">{cards}</div>'
+
+
+def hint(text: str) -> str:
+    return f'<div class="sl-help">{escape(text)}</div>'
+
+
+def section(heading: str, help_line: str) -> str:
+    return f'<div class="sl-section"><h2>{escape(heading)}</h2>{hint(help_line)}</div>'
+
+
+def caption(heading: str, help_line: str) -> str:
+    return f'<div class="sl-caption"><b>{escape(heading)}</b>{hint(help_line)}</div>'
+
+
+def table(rows: Sequence[Mapping[str, object]], numeric: Collection[str] = ()) -> str:
+    """Columns are the first row's keys; those in `numeric` align right."""
+
+    def cell(tag: str, column: str, value: object) -> str:
+        text, tone = value if isinstance(value, Marked) else (str(value), "")
+        return f'<{tag} class="{"number" * (column in numeric)} {tone}">{escape(text)}</{tag}>'
+
+    columns = list(rows[0]) if rows else []
+    head = "".join(cell("th", column, column) for column in columns)
+    body = "".join(f"<tr>{''.join(cell('td', column, row[column]) for column in columns)}</tr>" for row in rows)
+    return f'<div class="sl-scroll"><table class="sl-table"><thead><tr>{head}</tr></thead>{body}</table></div>'
+
+
+def meters(items: Iterable[tuple[str, str, float]]) -> str:
+    """A small bar for each (name, step, fraction done)."""
+    cells = "".join(
+        f'<div><b>{escape(name)}</b> {escape(step)}<progress value="{fraction:.3f}"></progress></div>'
+        for name, step, fraction in items
+    )
+    return f'<div class="sl-meters">{cells}</div>'

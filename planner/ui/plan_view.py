@@ -1,0 +1,149 @@
+"""Look-ups in a plan's JSON form. They select and group its entries, and work out no offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from planner.ui.wording import Box
+
+if TYPE_CHECKING:
+    from planner import Plan
+
+Entry = dict[str, Any]
+
+
+class Focus(NamedTuple):
+    """One checkpoint tensor: an entry of the plan, in one layer and for one expert where its name has those."""
+
+    entry: Entry
+    layer: int | None = None
+    expert: int | None = None
+
+    def fill(self, template: str) -> str:
+        layer = layers_of(self.entry)[0] if self.layer is None else self.layer  # a tower's first stands for all
+        return template.replace("{layer}", str(layer)).replace("{expert}", str(self.expert))
+
+    @property
+    def name(self) -> str:
+        return self.fill(self.entry["name"])
+
+
+class Piece(NamedTuple):
+    """A box of a tensor, and the ranks that read it."""
+
+    box: Box
+    ranks: list[int]
+
+
+def layers_of(entry: Entry) -> list[int | None]:
+    """The layers that an entry stands for; [None] for one outside the layers."""
+    return [layer for start, stop in entry.get("layers") or () for layer in range(start, stop)] or [None]
+
+
+def experts_of(entry: Entry) -> list[tuple[int, int]]:
+    """The distinct ranges of experts among an entry's shards; empty unless its name holds {expert}."""
+    if "{expert}" not in entry["name"]:
+        return []
+    return sorted({(shard["experts"][0], shard["experts"][1]) for shard in entry["shards"]})
+
+
+class PlanView:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.layout = plan.layout
+        self.document = plan.to_dict()
+        self.model: Entry = self.document["model"]
+        self.ranks: list[Entry] = self.document["ranks"]
+        self.capacity: Entry = self.document["capacity"]
+
+    @cached_property
+    def by_layer(self) -> dict[int | None, list[Entry]]:
+        """The language model's layers; under None, its two ends and any vision tower."""
+        towers = {entry["name"] for entry in self.document["parameters"] if entry.get("vision")}
+        found: dict[int | None, list[Entry]] = {}
+        for entry in filter(lambda entry: entry["shards"], self.document["tensors"]):
+            for layer in [None] if entry["shards"][0]["parameter"] in towers else layers_of(entry):
+                found.setdefault(layer, []).append(entry)
+        return found
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted(layer for layer in self.by_layer if layer is not None)
+
+    def shards(self, focus: Focus) -> Iterator[Entry]:
+        """The entry's shards on the ranks that hold the focused layer, and the expert if one is focused."""
+        for shard in focus.entry["shards"]:
+            experts = shard.get("experts")
+            if focus.expert is None or not experts or experts[0] <= focus.expert < experts[1]:
+                yield shard | {"ranks": [rank for rank in shard["ranks"] if self._holds(rank, focus.layer)]}
+
+    def _holds(self, rank: int, layer: int | None) -> bool:
+        return layer is None or layer in range(*self.ranks[rank]["layers"])
+
+    def pieces(self, focus: Focus) -> list[Piece]:
+        readers: dict[tuple[tuple[int, ...], ...], set[int]] = {}
+        for shard in self.shards(focus):
+            readers.setdefault(tuple(map(tuple, shard["source"])), set()).update(shard["ranks"])
+        return [Piece(box, sorted(ranks)) for box, ranks in sorted(readers.items())]
+
+    def readers(self, focus: Focus) -> list[int]:
+        return sorted({rank for shard in self.shards(focus) for rank in shard["ranks"]})
+
+    def parameters(self, layer: int | None, rank: int) -> list[Entry]:
+        return [
+            entry
+            for entry in self.document["parameters"]
+            if rank in entry["ranks"] and layer in ([None] if entry.get("vision") else layers_of(entry))
+        ]
+
+    def destination(self, focus: Focus, rank: int) -> Entry:
+        """The parameter into which `rank`, one of its readers, loads the tensor."""
+        name = next(shard["parameter"] for shard in self.shards(focus) if rank in shard["ranks"])
+        return next(entry for entry in self.parameters(focus.layer, rank) if entry["name"] == name)
+
+    def fillers(self, parameter: Entry, layer: int | None, rank: int) -> list[tuple[Entry, Entry]]:
+        """Each tensor that `rank` loads into a parameter, with the shard that says where."""
+        return [
+            (entry, shard)
+            for entry in self.by_layer.get(layer, ())
+            for shard in entry["shards"]
+            if shard["parameter"] == parameter["name"] and rank in shard["ranks"]
+        ]
+
+    def scales(self, focus: Focus) -> Focus | None:
+        """The largest tensor of scales that is stored beside a quantized weight."""
+        module, _, leaf = focus.entry["name"].rpartition(".")
+        stem = leaf.removesuffix("blocks") if leaf.endswith("_blocks") else ""
+        beside = [
+            entry
+            for entry in self.by_layer[focus.layer]
+            if entry["name"].startswith(f"{module}.{stem}") and "scale" in entry["name"][len(module) :]
+        ]
+        if not beside or "scale" in leaf or not any(focus.entry.get("blocks") or ()):
+            return None
+        return focus._replace(entry=max(beside, key=lambda entry: prod(entry["shape"])))
+
+    def showcase(self, layer: int | None) -> Entry:
+        """The tensor that shows most of how a layer is split: cut, with copies, and fused with others."""
+
+        def interest(entry: Entry) -> tuple[bool, ...]:
+            pieces = self.pieces(Focus(entry, layer))
+            first = entry["shards"][0]
+            offset = any(start for start, _ in first["target"])
+            return (
+                len(entry["shape"]) > 1,
+                "{expert}" not in entry["name"],
+                len(pieces) > 1,
+                offset,
+                any(entry.get("blocks", ())),
+            )
+
+        return max(self.by_layer[layer], key=interest)
+
+    def first_focus(self) -> Focus:
+        layer = next(iter(self.layers), None)
+        entry = self.showcase(layer)
+        return Focus(entry, layer, next((start for start, _ in experts_of(entry)), None))

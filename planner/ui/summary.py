@@ -1,0 +1,133 @@
+"""What the pages and the report say about a plan, as HTML."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import plotly.graph_objects as go
+
+from planner.config.units import format_bytes
+from planner.cost.memory import PARTS
+from planner.ui import markup
+from planner.ui.figures.costs import memory_figure
+from planner.ui.figures.placement import cluster_figure, experts_figure, heads_figure, holds_experts, stages_figure
+from planner.ui.figures.tensors import edge_step
+from planner.ui.markup import Stat
+from planner.ui.plan_view import Entry, Focus, PlanView
+from planner.ui.wording import count_text, seconds_text, shape_text
+
+MEMORY_HELP = "Ranks that are alike share a bar. The upright line is the card's size."
+
+
+class Picture(NamedTuple):
+    heading: str
+    help: str
+    figure: go.Figure
+
+
+def model_name(view: PlanView) -> str:
+    return str(view.model["name"] or view.model["architecture"])
+
+
+def heading(view: PlanView) -> str:
+    model, quantization = view.model, view.model["quantization"]
+    chips = [
+        str(view.layout),
+        f"{view.capacity['gpus']} GPU{'s' * (view.capacity['gpus'] > 1)}",
+        f"{model['layers']} layers",
+        *([f"{model['experts']} experts"] if model["experts"] else []),
+        quantization["name"] if quantization else model["dtype"],
+    ]
+    return markup.title(model_name(view), chips)
+
+
+def verdict(view: PlanView) -> str:
+    if view.plan.fits:
+        return markup.banner("good", "Loads and fits", view.plan.verdict)
+    return markup.banner("warn", "Does not fit", view.plan.verdict, view.capacity["remedies"])
+
+
+def headline(view: PlanView) -> str:
+    capacity = view.capacity
+    weights = max(rank["weight_bytes"] + rank["vision_bytes"] for rank in view.ranks)
+    per_token = max(rank["kv_bytes_per_token"] for rank in view.ranks)
+    copies = max(
+        (kind["cache_copies"] for rank in view.ranks for kind in rank["attention"] if kind["bytes_per_token"]),
+        default=1,
+    )
+    duplicated = f"The cache is held {copies} times over" if copies > 1 else "On one rank, with no duplicates"
+    length = f"Of {capacity['max_model_len']:,} tokens each"
+    basis = view.ranks[capacity["tightest_rank"]]["memory"]["basis"]["kv_cache"]
+    return markup.stats(
+        [
+            Stat("Weights per GPU", format_bytes(weights), "On the fullest rank", "exact"),
+            Stat("KV per token", format_bytes(per_token), duplicated if per_token else "No cache is kept", "exact"),
+            Stat("KV pool", count_text(capacity["kv_tokens"]), "Tokens in one attention replica", basis),
+            Stat("Requests at once", count_text(capacity["requests"]), length, basis),
+        ]
+    )
+
+
+def placement_pictures(view: PlanView) -> list[Picture]:
+    pictures = []
+    if any(rank["attention"] for rank in view.ranks):
+        about = "The heads that each rank of one attention replica holds. With fewer KV heads than ranks, the cache is duplicated."
+        pictures.append(Picture("Heads over ranks", about, heads_figure(view)))
+    if any(map(holds_experts, view.ranks)):
+        about = "Ranks side by side hold different experts. Ranks above one another each hold a slice of the same ones."
+        pictures.append(Picture("Experts over ranks", about, experts_figure(view)))
+    if view.layout.pp > 1:
+        about = "Each pipeline stage holds a run of layers and hands its output to the next."
+        pictures.append(Picture("Stages over layers", about, stages_figure(view)))
+    about = "A rank is one process on one GPU. Hover over one for its groups."
+    return [
+        *pictures,
+        Picture("Nodes and GPUs", about, cluster_figure(view)),
+        Picture("Memory per rank", MEMORY_HELP, memory_figure(view)),
+    ]
+
+
+def tensor_caption(focus: Focus, role: str = "In the checkpoint") -> str:
+    entry = focus.entry
+    about = f"{role} · {shape_text(entry['shape'])} · {entry['dtype']}"
+    for axis, block in enumerate(entry.get("blocks") or ()):
+        if block:
+            step = edge_step(entry["shape"][axis], block)
+            about += f" · blocks of {block} on axis {axis}" + f" (one edge in {step} drawn)" * (step > 1)
+    return markup.caption(focus.name, about)
+
+
+def parameter_caption(focus: Focus, parameter: Entry, rank: int) -> str:
+    about = f"On rank {rank} · {shape_text(parameter['shape'])} · {parameter['dtype']}"
+    return markup.caption(focus.fill(parameter["name"]), about)
+
+
+def memory_table(memory: Entry) -> str:
+    rows = [
+        {"Part": label, "Size": ("−" * (memory[part] < 0)) + format_bytes(abs(memory[part]))}
+        | {"Basis": memory["basis"][part]}
+        for part, label in PARTS.items()
+        if memory[part] or part == "kv_cache"
+    ]
+    return markup.table([*rows, {"Part": memory["gpu"], "Size": format_bytes(memory["total"]), "Basis": ""}], ["Size"])
+
+
+def collectives_table(view: PlanView, phase: str) -> str:
+    rows = [
+        {
+            **({"Stage": entry["stage"]} if view.layout.pp > 1 else {}),
+            "Collective": entry["op"].replace("_", "-"),
+            "Group": f"{entry['group'].replace('_', ' ')}, {len(entry['groups'][0])} ranks",
+            "Calls": count_text(entry["count"]),
+            "Message": format_bytes(entry["message_bytes"]),
+            "Sent by a rank": format_bytes(entry["wire_bytes"]),
+            "Within nodes": format_bytes(entry["within_node_bytes"]),
+            "Between nodes": format_bytes(entry["between_node_bytes"]),
+            "Time": seconds_text(entry["seconds"]),
+            "Timing": entry["timing"],
+        }
+        for entry in view.document["communication"]
+        if entry["phase"] == phase
+    ]
+    numeric = ("Calls", "Message", "Sent by a rank", "Within nodes", "Between nodes", "Time")
+    return markup.table(rows, numeric) if rows else markup.hint("This layout needs no collectives.")

@@ -1,0 +1,1 @@
+"""The pages, in the order of a user's questions."""

@@ -1,0 +1,81 @@
+"""Any two plans side by side: the current one, kept ones, uploaded ones and a search's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import streamlit as st
+
+import planner
+from planner.config.units import format_bytes
+from planner.cost.compare import compare
+from planner.errors import InputError, LayoutError
+from planner.ui import markup, summary, widgets
+from planner.ui.plan_view import Entry, PlanView
+from planner.ui.visit import Visit
+from planner.ui.wording import count_text, seconds_text
+
+if TYPE_CHECKING:
+    from planner import Plan
+
+_UNITS: dict[str, Callable[[Any], str]] = {
+    "text": str,
+    "count": count_text,
+    "flag": lambda value: "yes" if value else "no",
+    "bytes": format_bytes,
+    "seconds": seconds_text,
+}
+_MOST_KEPT = 8
+
+
+def show(visit: Visit, layouts: Sequence[Entry]) -> None:
+    widgets.section("Compare two plans", "Keep the current plan to compare it with another model, GPU or engine.")
+    plans: dict[str, Callable[[], Plan]] = {}
+    current = None
+    with suppress(InputError, LayoutError):  # a refused layout is not on offer
+        current = visit.view()
+        plans[f"Current: {current.layout}"] = lambda: visit.view().plan
+    plans |= {name: partial(visit.kept.__getitem__, name) for name in visit.kept}
+    for place, entry in enumerate(layouts):
+        plans[f"{place + 1}. {entry['label']}"] = partial(planner.plan, visit.source(), **entry["keywords"])
+    if names := list(plans):
+        sides = {}
+        for side, column, fallback in zip(("left", "right"), st.columns(2), (names * 2)[:2], strict=True):
+            with column:
+                sides[side] = widgets.choice(visit, side, side.capitalize(), names, fallback)
+        rows = compare(*(plans[name]().to_dict() for name in sides.values()))
+        st.html(markup.table([_row(row) for row in rows], ["Left", "Right"]))
+    with st.container(horizontal=True):
+        st.button("Keep the current plan", disabled=current is None, on_click=_keep, args=(visit, current))
+        with st.popover("Add an exported plan"):
+            st.file_uploader("plan.json", key="compared", on_change=_add_upload, args=(visit,))
+    if error := st.session_state.pop("compared_error", None):
+        widgets.problem(error)
+
+
+def _row(row: Entry) -> dict[str, object]:
+    cells: dict[str, object] = {"": row["label"]}
+    for side in ("left", "right"):
+        text = "–" if row[side] is None else _UNITS[row["unit"]](row[side])
+        cells[side.capitalize()] = markup.Marked(f"✓ {text}", "good") if row["better"] == side else text
+    return cells
+
+
+def _keep(visit: Visit, view: PlanView) -> None:
+    document = view.document
+    about = f"{summary.model_name(view)}, {view.layout}, {document['hardware']['gpu']}, {document['engine']['name']}"
+    name = next(name for name in (f"Kept {n + 1}: {about}" for n in range(_MOST_KEPT + 1)) if name not in visit.kept)
+    visit.kept = dict([*visit.kept.items(), (name, view.plan)][-_MOST_KEPT:])
+    visit.set(right=name)
+
+
+def _add_upload(visit: Visit) -> None:
+    if file := st.session_state["compared"]:
+        try:
+            stored = planner.load_plan(file.getvalue())
+            _keep(visit, PlanView(planner.plan(stored.source, **stored.keywords)))
+        except (InputError, LayoutError) as error:
+            st.session_state["compared_error"] = str(error)

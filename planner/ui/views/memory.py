@@ -1,0 +1,123 @@
+"""Memory and traffic: where each GPU's bytes go, and what the ranks send one another."""
+
+from __future__ import annotations
+
+import streamlit as st
+
+from planner.config.units import format_bytes
+from planner.cost.workload import read_workload
+from planner.errors import InputError
+from planner.ui import markup, summary, widgets
+from planner.ui.figures.costs import gather_figure, memory_figure, traffic_figure
+from planner.ui.markup import Stat
+from planner.ui.plan_view import PlanView
+from planner.ui.views.refusal import view_or_explain
+from planner.ui.visit import Visit
+from planner.ui.wording import count_text, seconds_text
+
+_MOST_RANKS_IN_MATRIX = 512
+_MODES = {"max_len": "Pads every replica to the longest", "sum_len": "Packs the replicas end to end"}
+
+
+def show(visit: Visit) -> None:
+    if not (view := view_or_explain(visit)):
+        return
+    st.html(summary.heading(view))
+    _memory(visit, view)
+    widgets.section("Traffic", "One step's collectives. Counts and bytes are traced; times are estimated.")
+    phase = widgets.switch(visit, "phase", "Phase", ["decode", "prefill"])
+    _traffic(view, phase)
+    if view.layout.dp > 1 and view.model["experts"]:
+        _gather(visit, view, phase)
+
+
+def _memory(visit: Visit, view: PlanView) -> None:
+    capacity = view.capacity
+    rank = capacity["tightest_rank"]
+    memory = view.ranks[rank]["memory"]
+    tone, tag = ("good", "Fits") if view.plan.fits else ("warn", "Does not fit")
+    st.html(markup.banner(tone, tag, capacity["summary"], capacity["remedies"]))  # type: ignore[arg-type]
+    widgets.section("Memory per rank", summary.MEMORY_HELP)
+    widgets.chart(memory_figure(view), "memory")
+    left, right = st.columns([1.1, 1], gap="medium")
+    left.html(markup.caption(f"Rank {rank}, the tightest", "It decides the pool of all ranks."))
+    left.html(summary.memory_table(memory))
+    pool = memory["basis"]["kv_cache"]
+    lost = [
+        Stat("Longest context", count_text(capacity["longest_context"]), "Tokens of one request that fit", pool),
+        Stat("Duplicated KV", format_bytes(memory["duplicated_kv"]), "Pool spent on copies of the cache", pool),
+        Stat("Replicated", format_bytes(memory["replicated"]), "Weights that other ranks hold too", "exact"),
+        Stat("Padding", format_bytes(memory["padding"]), "Weights that no tensor fills", "exact"),
+    ]
+    right.html(markup.stats(lost[:2]))
+    right.html(markup.stats(lost[2:]))
+    right.html(markup.hint(capacity["basis"]))
+    _startup_log(visit)
+
+
+def _startup_log(visit: Visit) -> None:
+    def use(text: str) -> None:
+        try:
+            visit.startup_log = read_workload(startup_log=text).to_dict()["startup_log"]
+        except InputError as error:
+            st.session_state["log_error"] = str(error)
+
+    with st.expander("Use your own start-up log", icon=":material/content_paste:"):
+        with st.form("log", border=False):
+            st.text_area("What the engine printed while it started. Its figures replace the estimates.", key="log_text")
+            st.form_submit_button("Use this log", on_click=lambda: use(st.session_state["log_text"]))
+        if error := st.session_state.pop("log_error", None):
+            widgets.problem(error)
+        if visit.startup_log:
+            st.button("Go back to the estimates", on_click=use, args=("",))
+
+
+def _traffic(view: PlanView, phase: str) -> None:
+    roofline = view.document["roofline"]
+    step = roofline[phase]
+    entries = [entry for entry in view.document["communication"] if entry["phase"] == phase]
+    within, between = (
+        format_bytes(sum(e[key] for e in entries)) for key in ("within_node_bytes", "between_node_bytes")
+    )
+    size = f"{max(step['tokens']):,} token{'s' * (max(step['tokens']) > 1)}, mostly {step['bound']}"
+    figures = [
+        Stat(f"A {phase} step", seconds_text(step["seconds"]), size, "lower bound"),
+        Stat("In collectives", seconds_text(step["communication_seconds"]), "Of that step", "estimated"),
+        Stat("Within nodes", within, "Sent by all ranks together"),
+        Stat("Between nodes", between, "Sent by all ranks together"),
+    ]
+    st.html(markup.stats(figures))
+    st.html(summary.collectives_table(view, phase))
+    st.html(markup.hint(roofline["note"]))
+    if entries:
+        widgets.section("Who sends to whom", "Bytes in one step, with reductions and gathers run as rings.")
+        if len(view.ranks) <= _MOST_RANKS_IN_MATRIX:
+            widgets.chart(traffic_figure(view, phase), "traffic")
+        else:
+            st.html(markup.hint(f"The matrix is drawn for up to {_MOST_RANKS_IN_MATRIX} ranks."))
+
+
+def _gather(visit: Visit, view: PlanView, phase: str) -> None:
+    widgets.section(
+        "Gathering the replicas' tokens",
+        "Before the experts, SGLang gathers all replicas' tokens into one buffer, in one of two ways. Grey is waste."
+        + " vLLM has an all-gather of its own." * (visit.get("engine") == "vllm"),
+    )
+    widgets.controls(visit, "tokens_per_replica", "dp_padding")
+    tokens = view.document["roofline"][phase]["tokens"]
+    if not visit.get("tokens_per_replica"):
+        tokens = [64 >> replica % 4 for replica in range(view.layout.dp)]
+        st.html(markup.hint(f"An uneven example of {', '.join(map(str, tokens[:4]))}… tokens. Enter your own above."))
+    gathered = view.plan.gather_buffers(tokens, decoding=phase == "decode")
+    widgets.chart(gather_figure(view, tokens, {mode.upper(): gathered[mode] for mode in _MODES}), "gather")
+    forced = view.document["workload"]["dp_padding"]
+    wasted = [
+        Stat(
+            f"{mode.upper()} wastes",
+            format_bytes((gathered[mode].rows - sum(tokens)) * gathered["row_bytes"]),
+            f"{about}: {gathered[mode].rows:,} rows in each gather",
+            "forced" if forced == mode else "SGLang's choice" if (forced, gathered["chosen"]) == ("auto", mode) else "",
+        )
+        for mode, about in _MODES.items()
+    ]
+    st.html(markup.stats(wasted))

@@ -1,0 +1,46 @@
+"""What a page shows in place of a plan: bad input, or a refused layout with the way out."""
+
+from __future__ import annotations
+
+import streamlit as st
+
+from planner.errors import InputError, LayoutError
+from planner.ui import markup, widgets
+from planner.ui.figures.tensors import refused_cut_figure
+from planner.ui.plan_view import PlanView
+from planner.ui.visit import Visit
+
+
+def view_or_explain(visit: Visit) -> PlanView | None:
+    try:
+        return visit.view()
+    except InputError as error:
+        st.html(markup.title("No plan yet"))
+        widgets.problem(error)
+        if visit.startup_log:
+            st.button("Drop the start-up log", on_click=setattr, args=(visit, "startup_log", None))
+        if visit.get("tokens_per_replica"):
+            st.button("Reset tokens per replica", on_click=visit.set, kwargs={"tokens_per_replica": None})
+    except LayoutError as error:
+        sizes = [f"{name} {visit.get(name)}" for name in ("tp", "dp", "ep", "pp", "dcp") if visit.get(name) != "1"]
+        st.html(markup.title(visit.source().name or "Your model", [" · ".join(sizes) or "tp 1"]))
+        explain(visit, error)
+    return None
+
+
+def explain(visit: Visit, error: LayoutError) -> None:
+    st.html(markup.banner("bad", "Will not load", error.reason, [error.advice] if error.advice else []))
+    if error.fixes:
+        widgets.section("Nearby layouts that load", "Click one to plan it.")
+        with st.container(horizontal=True):
+            for place, fix in enumerate(error.fixes):
+                label = f"{fix} ({fix.world_size} GPU{'s' * (fix.world_size > 1)})"
+                kind = "secondary" if place else "primary"
+                st.button(label, type=kind, on_click=visit.set_layout, args=(fix.to_dict(),))  # type: ignore[arg-type]
+    if cut := error.cut:
+        widgets.section(
+            f"The cut falls inside a {cut.unit}",
+            f"{cut.layer}: its {cut.axis} of {cut.total:,} is split into shards of {cut.piece:,}, but a shard must end "
+            f"on a multiple of {cut.block:,}. This is the first boundary, close up.",
+        )
+        widgets.chart(refused_cut_figure(cut), "refused")

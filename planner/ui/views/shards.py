@@ -1,0 +1,97 @@
+"""Shards: from the model down to a layer, a tensor and a rank, or back from a rank's parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import streamlit as st
+
+from planner.ui import markup, summary, widgets
+from planner.ui.figures.placement import OUTSIDE, layer_figure, layers_figure
+from planner.ui.figures.tensors import parameter_figure
+from planner.ui.plan_view import Focus, PlanView, experts_of
+from planner.ui.views import slices
+from planner.ui.views.refusal import view_or_explain
+from planner.ui.visit import Visit
+from planner.ui.wording import box_text, short_name
+
+_BY_TENSOR, _BY_PARAMETER = "By checkpoint tensor", "By parameter"
+_BOXES = "Source is a box of the checkpoint's tensor and target a box of the rank's parameter; ranges are half-open."
+
+
+def show(visit: Visit) -> None:
+    if not (view := view_or_explain(visit)):
+        return
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.html(summary.heading(view))
+        way = widgets.switch(visit, "lookup", "Look up", [_BY_TENSOR, _BY_PARAMETER])
+    menus = st.container()
+    layers = [*map(str, view.layers), *([OUTSIDE] if None in view.by_layer else [])]
+    columns = menus.columns([1.2, 3, 1, 1])
+    with columns[0]:
+        picked = widgets.choice(visit, "layer", "Layer", layers, words=lambda text: text.replace(OUTSIDE, "ends"))
+    layer = None if picked == OUTSIDE else int(picked)
+    st.html(markup.hint("Click a layer. Layers of one shade hold the same tensors; the ends are embedding and head."))
+    widgets.chart(layers_figure(view, layer), "layers", lambda pick: visit.set(layer=pick))
+    (_by_tensor if way == _BY_TENSOR else _by_parameter)(visit, view, layer, columns[1:])
+
+
+def _by_tensor(visit: Visit, view: PlanView, layer: int | None, columns: list[Any]) -> None:
+    entries = {entry["name"]: entry for entry in view.by_layer[layer]}
+    with columns[0]:
+        name = widgets.choice(visit, "tensor", "Tensor", list(entries), view.showcase(layer)["name"], short_name)
+    focus = Focus(entries[name], layer)
+    with columns[1]:
+        rank = int(widgets.choice(visit, "rank", "Rank", [str(rank) for rank in view.readers(focus)]))
+    if experts := experts_of(focus.entry):
+        with columns[2]:
+            shards = [shard for shard in focus.entry["shards"] if rank in shard["ranks"]]
+            held = sorted({expert for shard in shards for expert in range(*shard["experts"])})
+            label = f"Expert (of {experts[-1][1]})"
+            focus = focus._replace(expert=int(widgets.choice(visit, "expert", label, [str(n) for n in held])))
+
+    def pick_tensor(pick: str) -> None:
+        rank, _, tensor = pick.partition(" ")
+        visit.set(rank=rank, tensor=tensor)
+
+    left, right = st.container(), st.container()
+    with left:
+        where = "the ends" if layer is None else f"layer {layer}"
+        widgets.section(f"Tensors of {where}", "Each row is divided among the ranks that read it. Click one.")
+        with st.container(height=420 if len(entries) > 17 else "content", border=False):
+            widgets.chart(layer_figure(view, layer, name, rank), "layer", pick_tensor)
+    with right:
+        widgets.section("From checkpoint to rank", slices.HELP)
+        slices.show(visit, view, focus, with_scales=True)
+    widgets.section("Shards of this tensor", _BOXES)
+    widgets.grid(_rows(view.plan.shards(tensor=focus.name), "parameter"))
+
+
+def _by_parameter(visit: Visit, view: PlanView, layer: int | None, columns: list[Any]) -> None:
+    holders = sorted({rank for entry in view.by_layer[layer] for rank in view.readers(Focus(entry, layer))})
+    with columns[1]:
+        rank = int(widgets.choice(visit, "rank", "Rank", [str(rank) for rank in holders]))
+    parameters = {entry["name"]: entry for entry in view.parameters(layer, rank)}
+    fused = view.showcase(layer)["shards"][0]["parameter"]
+    with columns[0]:
+        parameter = parameters[widgets.choice(visit, "parameter", "Parameter", list(parameters), fused, short_name)]
+    focus = Focus(parameter, layer)
+    widgets.section("What fills this parameter", "Each part is named by the checkpoint tensor and box that it is from.")
+    st.html(summary.parameter_caption(focus, parameter, rank))
+    widgets.chart(parameter_figure(view, parameter, layer, rank), "filled")
+    widgets.section("Shards of this parameter", _BOXES)
+    widgets.grid(_rows(view.plan.shards(rank=rank, parameter=focus.name), "tensor"))
+
+
+def _rows(shards: Iterable[Any], other_end: str) -> list[dict[str, Any]]:
+    return [
+        {
+            "rank": shard.rank,
+            other_end: getattr(shard, other_end),
+            "source": box_text(shard.source),
+            "target": box_text(shard.target),
+            "bytes": shard.bytes,
+        }
+        for shard in shards
+    ]

@@ -1,0 +1,126 @@
+"""Verify: load the plan for real, here or on a cluster, and show the report."""
+
+from __future__ import annotations
+
+import streamlit as st
+
+from planner.errors import InputError
+from planner.ui import markup, summary, widgets
+from planner.ui.controls import Control, parsed
+from planner.ui.markup import Marked
+from planner.ui.plan_view import PlanView
+from planner.ui.views.refusal import view_or_explain
+from planner.ui.visit import Visit
+from planner.verify.background import RUNS, BackgroundRun, Busy
+from planner.verify.cluster_command import torchrun_commands
+from planner.verify.report import CHECKS, Report, read_report
+
+_OPTIONS = {
+    "layers": Control("Layers", "Load only this many layers, where memory is short.", int, placeholder="all"),
+    "time_limit": Control("Time limit (s)", "End the run after this many seconds.", float),
+    "device": Control("Device", "auto takes GPUs if there are any.", str, ("auto", "cpu", "cuda"), "auto", closed=True),
+    "one_at_a_time": Control(
+        "One rank at a time",
+        "Needs least memory, and skips the forward.",
+        "yes".__eq__,
+        ("yes",),
+        closed=True,
+        placeholder="no",
+    ),
+}
+_STATUS = {
+    "passed": Marked("✓ passed", "good"),
+    "failed": Marked("✗ failed", "bad"),
+    "not_run": Marked("not run", "info"),
+}
+_SYNTHETIC, _REAL = "Synthetic weights", "Real weights"
+
+
+def show(visit: Visit) -> None:
+    asked = st.session_state.pop("start_run", False)
+    view = view_or_explain(visit)
+    checkpoint = None
+    if view:
+        st.html(summary.heading(view))
+        if visit.public:
+            st.html(
+                markup.banner("info", "Public server", "This server starts no runs. Run the command below yourself.")
+            )
+        else:
+            checkpoint = _start_panel(visit, view, asked)
+    run: BackgroundRun | None = st.session_state.get("run")
+    if run and run.running:
+        _progress(run)
+    elif run and run.report:
+        _report(run.report, "run")
+    elif run:
+        widgets.problem(run.error, "No result")
+    else:
+        widgets.section("What a run checks", "The checker reads the exported plan and the checkpoint's raw bytes.")
+        st.html(markup.table([{"Check": name, "Passes when": about} for name, about in CHECKS.items()]))
+    _cluster(view, checkpoint)
+
+
+def _start_panel(visit: Visit, view: PlanView, asked: bool) -> str | None:
+    source = visit.source()
+    weights = str(source.folder or source.hub_id or "")
+    run = st.session_state.get("run")
+    running = bool(run and run.running)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        clicked = st.button("Run verify", type="primary", icon=":material/play_arrow:", disabled=running)
+        real = widgets.switch(visit, "weights", "Weights", [_SYNTHETIC, _REAL]) == _REAL
+        about = "A Hub model is downloaded first." if real else "Seeded values at the real widths, in a few layers."
+        st.html(markup.hint(f"Starts {view.layout.world_size} processes on this machine, one for each rank. {about}"))
+    if real:
+        widgets.control(visit, "folder", Control("Checkpoint", "A folder or Hub id.", placeholder=weights or "folder"))
+    checkpoint = (visit.get("folder").strip() or weights) if real else None
+    with st.expander("Options for a small machine"):
+        for column, (name, spec) in zip(st.columns(len(_OPTIONS)), _OPTIONS.items(), strict=True):
+            with column:
+                widgets.control(visit, name, spec)
+    if (clicked or asked) and not running:
+        try:
+            if checkpoint == "":
+                raise InputError("Give the checkpoint's folder or Hub id, or choose synthetic weights.")
+            options = {name: parsed(name, visit.get(name), spec) for name, spec in _OPTIONS.items() if visit.get(name)}
+            st.session_state["run"] = RUNS.start(view.document, checkpoint, **options)
+            st.rerun()
+        except (Busy, InputError) as error:
+            widgets.problem(error, "Not started")
+    return checkpoint
+
+
+@st.fragment(run_every=0.5)
+def _progress(run: BackgroundRun) -> None:
+    if not run.running:
+        st.rerun()
+    progress = run.progress
+    st.html(markup.banner("info", "Running", progress.stage))
+    st.progress(min(1.0, progress.fraction))
+    st.button("Cancel", on_click=run.cancel)
+    st.html(markup.meters((f"rank {rank.rank}", rank.step, rank.fraction) for rank in progress.ranks))
+
+
+def _report(report: Report, key: str) -> None:
+    layout = " · ".join(f"{name} {size}" for name, size in report.layout.items() if size != 1 or name == "tp")
+    details = [f"{report.model}, {layout}", report.run.description, report.checkpoint.description, *report.reductions]
+    st.html(markup.banner("good" if report.ok else "bad", "Passed" if report.ok else "Failed", report.summary, details))
+    checks = [{"Check": check.name, "Result": _STATUS[check.status], "Detail": check.detail} for check in report.checks]
+    st.html(markup.table(checks))
+    if report.ranks:
+        widgets.section("Predicted beside measured", "For the layers that were loaded. Sizes are in bytes.")
+        widgets.grid(report.rank_rows())
+    st.download_button("Download the report", report.to_json(), "report.json", key=f"report_{key}", on_click="ignore")
+
+
+def _cluster(view: PlanView | None, checkpoint: str | None) -> None:
+    widgets.section("On your own GPUs", "Copy plan.json to each host and run its line. Host 0 writes report.json.")
+    if view:
+        commands = torchrun_commands(view.layout.world_size, view.document["hardware"]["gpus_per_node"], checkpoint)
+        st.code("\n".join(commands), language="bash", wrap_lines=True)
+        st.download_button("Download plan.json", view.plan.to_json, "plan.json", on_click="ignore")
+    if file := st.file_uploader("Open a report", key="report_file"):
+        try:
+            _report(read_report(file.getvalue()), "upload")
+        except InputError as error:
+            widgets.problem(error)

@@ -1,0 +1,48 @@
+"""Numbers, ranges and names as the pages and the report write them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from planner.tracing.tables import spans
+
+Box = Sequence[Sequence[int]]
+
+
+def span(start: int, stop: int) -> str:
+    """A half-open range as people count: 12–15."""
+    return "none" if stop <= start else str(start) if stop == start + 1 else f"{start}–{stop - 1}"
+
+
+def numbers(values: Iterable[int], limit: int = 4) -> str:
+    """0–3, 8, 9: runs joined, and at most `limit` of them spelt out."""
+    parts = [f"{start}, {start + 1}" if stop == start + 2 else span(start, stop) for start, stop in spans(values)]
+    return ", ".join(parts if len(parts) <= limit else [*parts[: limit - 2], "…", parts[-1]])
+
+
+def ranks_text(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {numbers(ranks)}"
+
+
+def box_text(box: Box) -> str:
+    return f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return " × ".join(map(str, shape)) or "scalar"
+
+
+def count_text(count: float | None) -> str:
+    return "–" if count is None else f"{count:,.0f}"
+
+
+def seconds_text(seconds: float) -> str:
+    for scale, unit in ((1, "s"), (1e-3, "ms")):
+        if seconds >= scale:
+            return f"{seconds / scale:,.{1 if seconds >= 10 * scale else 2}f} {unit}"
+    return f"{seconds * 1e6:.0f} µs"
+
+
+def short_name(name: str) -> str:
+    """A tensor's name within its layer."""
+    return name.partition("{layer}.")[2].replace("{expert}", "*") or name

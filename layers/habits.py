@@ -32,6 +32,10 @@ class Habits:
     sparse_cache_keeps_rope_wide: bool = False
     pads_shared_expert_blocks: bool = False
     compressed_cache_needs_fp8: bool = False
+    # A compressor's running inputs are paged like a window's cache.
+    pages_compressor_state: bool = False
+    # Where a family's heads are not whole FP8 blocks, scales are repeated so that a rank can hold a single head.
+    refines_head_scales: bool = True
     sink_heads_multiple: int = 1
     # With weights in these formats, a delta net's two narrow gate projections are whole on every rank.
     whole_gates_in_formats: tuple[str, ...] = ()

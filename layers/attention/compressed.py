@@ -54,7 +54,10 @@ class Compressor(nn.Module):
 
     def __init__(self, spec: CompressedAttentionSpec, ratio: int, size: int, build: Build, prefix: str) -> None:
         super().__init__()
-        width = size * (2 if spec.indexer else 1)
+        runs = 2 if spec.indexer else 1
+        width = size * runs
+        # Until a run is complete, its tokens' values and scores are kept in float32.
+        self.pending_tokens, self.pending_bytes = runs * ratio, 2 * width * 4
         options = build.linear(f"{prefix}.fused_wkv_wgate", parts=("wkv", "wgate"), quantized=False)
         self.projection = MergedColumnParallelLinear(spec.hidden, (width, width), False, **options)
         self.positions = Weights(StoredTensor("ape", (ratio, width), torch.float32), **build.plain(prefix))
@@ -113,6 +116,10 @@ class CompressedAttention(Mixer):
                 self.indexer = SummaryIndexer(spec, spec.ratio, spec.indexer, build, f"{prefix}.indexer")
                 entry += scaled_fp8_bytes(spec.indexer.head_size)
             self.caches += (Cache("latent", self.heads, ceil_div(entry, spec.ratio), copies=group.size),)
+            if build.habits.pages_compressor_state:
+                pending = sum(module.pending_bytes for module in self.modules() if isinstance(module, Compressor))
+                window = self.compressor.pending_tokens
+                self.caches += (Cache("sliding", self.heads, pending, window=window, copies=group.size),)
 
     def _entry_bytes(self, dtype: torch.dtype) -> int:
         """An FP8 cache keeps the rotated features in 16 bits."""

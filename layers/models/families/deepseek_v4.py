@@ -25,8 +25,8 @@ DEFAULTS = decoder_defaults(
 )  # fmt: skip
 MAX_STREAMS = 64
 CACHE_NOTE = (
-    "The cache is an estimate. Bytes per token count the window of every layer as if it kept every token, and the "
-    "compressors' float32 working state is left out, so an engine will log fewer tokens."
+    "This family's cache is an estimate that no engine record confirms. Bytes per token count each short window as if "
+    "it kept every token, so go by KV tokens. The compressors' working state is counted only for vLLM."
 )
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from layers.attention.grouped import Attention, AttentionSpec
 from layers.block import BlockSpec
 from layers.build import Build
+from layers.formats.base import Uniform
+from layers.linear import QKVParallelLinear
 from layers.loadable import Weights
 from layers.models.common import decoder_defaults, read_attention, read_heads, read_mlp, read_model, windowed
 from layers.models.families.deepseek import read_moe
@@ -42,6 +44,12 @@ class ScaledValuesAttention(Attention):
             stored, geometry = self.sinks.held["sinks"]
             stored = stored._replace(disk_name="attention_sink_bias")
             self.sinks = Weights(stored, geometry=geometry, **build.plain(prefix))
+
+    def build_qkv(self, build: Build, prefix: str) -> QKVParallelLinear:
+        if build.quant_config and build.habits.refines_head_scales:
+            parts = [f"{prefix.rpartition('.')[0]}.{part}" for part in self.spec.part_names]
+            build = replace(build, quant_config=Uniform(build.quant_config.method_for(parts).unchecked()))
+        return super().build_qkv(build, prefix)
 
     def prepare(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return super().prepare(query, key, value * self.value_scale)

@@ -60,6 +60,7 @@ VLLM = {
             "attention_reduce_scatters": True,
             "on_every_stage": frozenset({"stream_merger"}),
             "compressed_cache_needs_fp8": True,
+            "pages_compressor_state": True,
             "pads_shared_expert_blocks": True,
             "sink_heads_multiple": KERNEL_HEADS,
         },
@@ -68,7 +69,9 @@ VLLM = {
         shares_tokens_in_pipeline=False,
         shares_tokens=True,
     ),
-    "mimo_v2_flash": FamilyRules({"router_dtype": torch.float32}, renames=MIMO_RENAMES, shares_tokens=True),
+    "mimo_v2_flash": FamilyRules(
+        {"router_dtype": torch.float32, "refines_head_scales": False}, renames=MIMO_RENAMES, shares_tokens=True
+    ),
 }
 
 WIDE_STATE = {"state_dtype": torch.float32}

@@ -261,3 +261,11 @@ def test_groups_are_never_cut_but_can_be_padded(saved, name, message):
 def test_what_is_unsupported_is_named(name, values, message):
     with pytest.raises(ConfigError, match=message):
         spec_of({"architectures": [TINY[name][0]], **values})
+
+
+def test_stacked_experts_load_like_separate_ones(saved):
+    reference, config, apart = saved("qwen3_5_moe")
+    stacked = {bare_name(name): tensor for name, tensor in reference.state_dict().items()}
+    assert stacked["layers.0.mlp.experts.gate_up_proj"].shape == (4, 24, 32)
+    first, second = (loaded(config, tensors, on_rank(1, 2)).state_dict() for tensors in (apart, stacked))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)

@@ -73,3 +73,11 @@ def test_vllm_keeps_the_gates_whole_beside_integer_weights(quantization, engine,
 def test_the_type_of_a_mamba_state(engine, declared, itemsize):
     rank = plan(NEMOTRON | {"mamba_ssm_cache_dtype": declared}, engine=engine).to_dict()["ranks"][0]
     assert rank["state_bytes_per_request"] == 128 * 64 * 128 * itemsize + (128 * 64 + 2 * 8 * 128) * 3 * 2
+
+
+@pytest.mark.parametrize(("layout", "logged"), [({"tp": 8}, 21_419_891), ({"dp": 8}, 20_571_235)])
+def test_compressed_pool_is_near_the_one_that_vllm_logged(shared, layout, logged):
+    """The figures are from github.com/vllm-project/vllm/issues/51454."""
+    model = shared / "configs" / "deepseek-ai--DeepSeek-V4-Flash"
+    rank = plan(model, ep=8, gpu="B200", engine_version="0.25.0", **layout).to_dict()["ranks"][0]
+    assert rank["kv_tokens"] == pytest.approx(logged, rel=0.1)

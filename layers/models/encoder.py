@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
 
 import torch
@@ -110,11 +111,13 @@ class EncoderEnds(Ends):
         return logits + self.head_bias.get_parameter("bias").to(logits.dtype)
 
     def collectives(self, batch: Batch) -> list[Collective]:
-        planned = super().collectives(batch)
+        ends = self
+        if not self.spec.head_activation:
+            # With no head to run, the last stage communicates like any other.
+            ends = copy(self)
+            ends.last = False
+        planned = Ends.collectives(ends, batch)
         if self.first:
             elements = batch.tokens[self.mesh["replicas"].rank] * self.spec.hidden
             planned += self.type_table.group.planned("all_reduce", elements, "embedding") * 2
         return planned
-
-    def head_collectives(self, batch: Batch) -> list[Collective]:
-        return super().head_collectives(batch) if self.spec.head_activation else []

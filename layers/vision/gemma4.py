@@ -41,12 +41,13 @@ def _vision(vision: Fields, text_hidden: int) -> Towers:
         *(rms_norm(f"self_attn.{part}_norm", head_size) for part in "qk"),
         *(rms_norm(f"{name}_layernorm", hidden) for name in norms),
     )
-    body = (
+    body: tuple[Piece, ...] = (
         Projection("patch_embedder.input_proj", sizes.channels * sizes.patch**2, hidden),
         whole("patch_embedder", position_embedding_table=(2, vision.size("position_embedding_size"), hidden)),
         Repeated("encoder.layers", sizes.depth, block),
-        *[constants("", std_bias=(hidden,), std_scale=(hidden,))] * vision.flag("standardize"),
     )
+    if vision.flag("standardize"):
+        body += (constants("", std_bias=(hidden,), std_scale=(hidden,)),)
     return (VISION_TOWER, TowerSpec(body)), ("model.embed_vision", _embedder(hidden, text_hidden))
 
 

@@ -1,5 +1,10 @@
 """Gemma 3's tower, which is SigLIP, and its projector."""
 
+from dataclasses import dataclass
+
+from torch import nn
+
+from layers.build import Build
 from layers.models.fields import Fields
 from layers.vision.pieces import (
     Piece,
@@ -20,6 +25,15 @@ BODY = "vision_tower.vision_model"
 POOLING_HEAD = f"{BODY}.head"
 
 
+@dataclass(frozen=True)
+class SiglipSpec(TowerSpec):
+    """Published checkpoints store the tower under `vision_model`; transformers 5 saves it without that level."""
+
+    def build(self, build: Build, prefix: str) -> nn.Module:
+        unwrapped = build.stores is not None and build.stores("vision_tower.embeddings")
+        return super().build(build, prefix.replace(".vision_model", "") if unwrapped else prefix)
+
+
 def _pooling_head(sizes: Sizes) -> TowerSpec:
     hidden = sizes.hidden
     pieces = (
@@ -29,7 +43,7 @@ def _pooling_head(sizes: Sizes) -> TowerSpec:
         layer_norm("layernorm", hidden),
         _mlp(sizes),
     )
-    return TowerSpec(pieces)
+    return SiglipSpec(pieces)
 
 
 def _mlp(sizes: Sizes) -> Piece:
@@ -54,4 +68,4 @@ def gemma3_towers(fields: Fields, text_hidden: int) -> Towers:
     )
     projector = whole("", mm_input_projection_weight=(hidden, text_hidden)), rms_norm("mm_soft_emb_norm", hidden)
     head = ((POOLING_HEAD, _pooling_head(sizes)),) if vision.flag("vision_use_head") else ()
-    return (BODY, TowerSpec(body)), *head, ("multi_modal_projector", TowerSpec(projector))
+    return (BODY, SiglipSpec(body)), *head, ("multi_modal_projector", TowerSpec(projector))

@@ -9,6 +9,7 @@ from layers.models.common import (
     decoder_defaults,
     read_activation,
     read_attention,
+    read_block,
     read_model,
     read_norm,
     sliding_layers,
@@ -47,9 +48,9 @@ def _own_sizes(fields: Fields, layer: int, slides: bool) -> dict[str, object]:
     """The head sizes in which a layer differs. Newer configs list them by layer."""
     if fields.has("per_layer_config"):
         by_layer = fields.section("per_layer_config")
-        own = next(
-            (by_layer.section(key).values for key in by_layer.values if str(key).lstrip("0") == str(layer or "")), {}
-        )
+        # The keys are layer numbers, padded with zeros to one length.
+        key = next((key for key in by_layer.values if str(key).zfill(9) == f"{layer:09}"), "")
+        own = by_layer.section(key).values
         if unknown := own.keys() - {"head_dim", "num_key_value_heads"}:
             raise ConfigError(f"{min(unknown)!s:.80} in {by_layer.path}{layer} is not supported")
         return dict(own)
@@ -81,43 +82,43 @@ def _feed_forward(fields: Fields, borrows: bool) -> FeedForwardSpec:
     return ExpertsBesideMlpSpec(router, ExpertsSpec(count, hidden, width, activation, stacked=True), mlp, "mlp")
 
 
-def _with_per_layer_inputs(fields: Fields, model: ModelSpec, size: int) -> ModelSpec:
-    hidden, all_layers = model.hidden, size * len(model.blocks)
-    inputs = (
+def _input_tables(fields: Fields, size: int) -> TowerSpec:
+    all_layers = size * fields.layer_count()
+    pieces = (
         Table("embed_tokens_per_layer", fields.size("vocab_size_per_layer_input"), all_layers, "attention"),
-        Projection("per_layer_model_projection", hidden, all_layers, scope="attention"),
+        Projection("per_layer_model_projection", fields.size("hidden_size"), all_layers, scope="attention"),
         rms_norm("per_layer_projection_norm", size),
     )
-    extras = (
+    return TowerSpec(pieces)
+
+
+def _input_gate(hidden: int, size: int) -> TowerSpec:
+    pieces = (
         Projection("per_layer_input_gate", hidden, size),
         Projection("per_layer_projection", size, hidden),
         rms_norm("post_per_layer_input_norm", hidden),
     )
-    blocks = tuple(Gemma4BlockSpec(**vars(block) | {"extras": TowerSpec(extras)}) for block in model.blocks)
-    loadable = replace(model, blocks=blocks, no_forward="per-layer input embeddings have no forward here")
-    return PerLayerInputSpec(**vars(loadable), inputs=TowerSpec(inputs))
+    return TowerSpec(pieces)
 
 
 def describe_text(fields: Fields) -> ModelSpec:
     if fields.values.get("use_bidirectional_attention") == "all":
         raise ConfigError('use_bidirectional_attention "all" is not supported')
     hidden, slides = fields.size("hidden_size"), sliding_layers(fields, lambda layer: (layer + 1) % 6 > 0)
+    # As in transformers, the last layer is a full one whatever the config says.
     slides[-1] = False
     borrowers = fields.optional_size("num_kv_shared_layers", most=len(slides) - 1) or 0
-    blocks = []
+    input_size = fields.optional_size("hidden_size_per_layer_input", most=1 << 16)
+    gate, blocks = _input_gate(hidden, input_size) if input_size else None, []
     for layer, slide in enumerate(slides):
         borrows = layer >= len(slides) - borrowers
         halves = _attention(fields, layer, slide, borrows), _feed_forward(fields, borrows)
-        blocks.append(replace(Gemma4BlockSpec(hidden, read_norm(fields), *halves), **SANDWICH_NORMS))
-    model = read_model(
-        fields,
-        blocks,
-        embedding_scale=hidden**0.5,
-        logit_softcap=fields.optional_number("final_logit_softcapping"),
-        no_forward="layers that share a KV cache have no forward here" if borrowers else None,
-    )
-    size = fields.optional_size("hidden_size_per_layer_input", most=1 << 16)
-    return _with_per_layer_inputs(fields, model, size) if size else model
+        blocks.append(Gemma4BlockSpec(**vars(read_block(fields, *halves, **SANDWICH_NORMS)), extras=gate))
+    softcap = fields.optional_number("final_logit_softcapping")
+    model = read_model(fields, blocks, embedding_scale=hidden**0.5, logit_softcap=softcap)
+    if input_size or borrowers:
+        model = replace(model, no_forward="per-layer embeddings and shared KV caches have no forward here")
+    return PerLayerInputSpec(**vars(model), inputs=_input_tables(fields, input_size)) if input_size else model
 
 
 def describe(fields: Fields) -> ModelSpec:

@@ -11,7 +11,7 @@ from layers.vision.moonvit import kimi_towers
 
 
 def describe(fields: Fields) -> ModelSpec:
-    text = deepseek.describe(fields.text_config(deepseek.V3_DEFAULTS))
+    text = deepseek.describe(fields.text_config(deepseek.V3_DEFAULTS | {"tie_word_embeddings": True}))
     text = under_prefix(text, "language_model.model", "language_model.lm_head")
     return replace(text, towers=kimi_towers(fields, text.hidden))
 

@@ -28,6 +28,7 @@ QWEN_SGLANG_RENAMES: Renames = (
     _TOWERS_AT_THE_TOP,
     (r"\.attn\.qkv\.", ".attn.qkv_proj."),
 )
+_SIGLIP: Renames = ((r"^vision_tower\.(?!vision_model)", f"{siglip.BODY}."),)
 _KIMI_PROJECTOR: Renames = (
     (r"^mm_projector\.proj\.0\.", "mm_projector.linear_1."),
     (r"^mm_projector\.proj\.2\.", "mm_projector.linear_2."),
@@ -135,7 +136,7 @@ WHOLE_EMBEDDING = {"embedding_scope": "alone"}
 VLLM = {
     "qwen3_vl": FamilyRules(renames=QWEN_VLLM_RENAMES),
     "qwen3_vl_moe": FamilyRules(renames=QWEN_VLLM_RENAMES, shares_tokens=True),
-    "gemma3": FamilyRules(),
+    "gemma3": FamilyRules(renames=_SIGLIP),
     "kimi_k25": replace(text.VLLM_DEEPSEEK, renames=_KIMI_PROJECTOR, adapt=_vllm_kimi),
     "gemma4": FamilyRules(text.EMBEDDING_AND_NORM_EVERYWHERE, QWEN_VLLM_RENAMES),
     "gemma4_text": FamilyRules(text.EMBEDDING_AND_NORM_EVERYWHERE, recorded=False),
@@ -163,7 +164,7 @@ _SGLANG_GEMMA4 = replace(
 SGLANG = {
     "qwen3_vl": replace(_SGLANG_QWEN, habits={**_SGLANG_QWEN.habits, "dense_reduce_scatters": False}),
     "qwen3_vl_moe": replace(_SGLANG_QWEN, check=text.check_experts_outnumber_ranks),
-    "gemma3": replace(text.SGLANG_GEMMA, habits=WHOLE_EMBEDDING, adapt=_sglang_gemma3),
+    "gemma3": replace(text.SGLANG_GEMMA, habits=WHOLE_EMBEDDING, renames=_SIGLIP, adapt=_sglang_gemma3),
     "kimi_k25": replace(
         text.SGLANG_DEEPSEEK,
         habits=TOWER_EVERYWHERE,

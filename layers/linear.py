@@ -94,6 +94,9 @@ class LinearBase(Loadable):
             quant_method=method,
         )
         self.quant_method.create_weights(self)
+        if method is not UNQUANTIZED and "stored_as" in options and len(modules) < len(geometry.parts):
+            for held in self.held.values():
+                loading.check_joints(*held, self.prefix)
         if bias:
             self.hold(BIAS, held_geometry)
         else:

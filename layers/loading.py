@@ -59,19 +59,10 @@ def _disk_dims(stored: StoredTensor, geometry: Geometry, part: int | None) -> Sh
         return (stored.lengths[(part or 0) % len(stored.lengths)],)
     if part is not None:
         geometry = Geometry((geometry.parts[part],), geometry.input)
-    dims = []
-    for axis in _axes(stored, geometry):
-        if isinstance(axis, int):
-            dims.append(axis)
-            continue
-        dim, cuts = axis
-        if any(cut.total % dim.per for cut in cuts[:-1]):
-            raise ShardError(
-                f"{stored.checkpoint_name} cannot be read from one fused tensor: its parts "
-                f"of {[part.total for part in geometry.parts]} rows meet inside one {dim.unit} of {dim.per}"
-            )
-        dims.append(sum(_on_disk(dim, cut.total) for cut in cuts))
-    return tuple(dims)
+    return tuple(
+        axis if isinstance(axis, int) else sum(_on_disk(axis[0], cut.total) for cut in axis[1])
+        for axis in _axes(stored, geometry)
+    )
 
 
 @lru_cache(4096)
@@ -129,6 +120,16 @@ def check_alignment(
                 require_multiple(Cut.whole(cut.total), block, dim.unit, layer, dim.axis)
 
 
+def check_joints(stored: StoredTensor, geometry: Geometry, layer: str = "") -> None:
+    """Refuse a tensor that the checkpoint stores fused, if one of its entries belongs to two parts."""
+    for axis in _axes(stored, geometry):
+        if not isinstance(axis, int) and any(cut.total % axis[0].per for cut in axis[1][:-1]):
+            raise ShardError(
+                f"{layer}{'.' * bool(layer)}{stored.checkpoint_name} cannot be read from one fused tensor: its parts "
+                f"of {[part.total for part in geometry.parts]} rows meet inside one {axis[0].unit} of {axis[0].per}"
+            )
+
+
 def _runs(dim: Along, cut: Cut, source: int, target: int) -> list[_Run]:
     """Where `cut` lies in a stored dimension that has its part at `source`, and goes in one that has it at `target`."""
     if dim.repeat == 1:
@@ -166,6 +167,8 @@ def load(
 ) -> None:
     """Copy this rank's share of `loaded`, which holds one part or all of them, into `param`."""
     lead = tuple(param.shape[:leading])
+    if part is None and len(geometry.parts) > 1:
+        check_joints(stored, geometry)
     if stored.lengths is not None and loaded.dim() and loaded.shape[-1] <= param.shape[-1]:
         stored = stored._replace(lengths=(loaded.shape[-1],))
     expected, found = (*lead, *disk_shape(stored, geometry, part)), tuple(loaded.shape)

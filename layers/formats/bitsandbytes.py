@@ -84,8 +84,9 @@ class Bnb4BitMethod(LinearMethod):
             metadata("quant_map", (16,), torch.float32),
         ]
         if self.nested:
+            runs = Flat(self.block * NESTED_BLOCK)
             tensors += [
-                StoredTensor("nested_absmax", (Flat(self.block * NESTED_BLOCK),), torch.float32, quiet=True),
+                StoredTensor("nested_absmax", (runs,), torch.float32, on_disk=_vector, quiet=True),
                 metadata("nested_quant_map", (256,), torch.float32),
             ]
         state = metadata("quant_state", (STATE_ROOM,), torch.uint8, f"weight.quant_state.bitsandbytes__{self.kind}")

@@ -43,7 +43,7 @@ _SUPPORTED = "fp8, gptq, awq, marlin, bitblas, compressed-tensors, modelopt, bit
 
 # Quantizers pass over these without saying so: heads, towers, and projections to a handful of gates or scores.
 _RARELY_QUANTIZED = re.compile(
-    r"(^|\.)(lm_head|head|embed_out|output_layer|score|classifier|pooler|gate|router|shared_expert_gate|weights_proj"
+    r"(^|\.)(lm_head|head|embed_out|output_layer|score|classifier|cls|pooler|gate|router|shared_expert_gate|weights_proj"
     r"|visual|vision\w*|embed_vision|audio\w*|embed_audio|\w*projector|patch_merge\w*|compressor|conv1d)(\.|$)"
 )
 # Whether these are quantized depends on the checkpoint, but they are too narrow for a "what if" to cut into blocks.

@@ -49,7 +49,9 @@ def test_inner_parts_end_in_a_partial_block_only_if_allowed():
     with pytest.raises(ShardError, match="leaves 96 on each rank"):
         build("merged", allowed, [192, 64], 128, False, 0, 2)
     with pytest.raises(ShardError, match="meet inside one FP8 block of 128"):
-        list(build("merged", allowed, [192, 64], 128, True, 0, 1).sources())
+        build("merged", allowed, [192, 64], 128, True, 0, 1)
+    with pytest.raises(ShardError, match="meet inside one FP8 block of 128"):
+        layer.weight_loader(layer.weight_scale_inv, torch.ones(2, 1))
 
 
 @pytest.mark.parametrize(("kind", "sizes", "width"), [("merged", [384, 320], 128), ("row", [128], 384)])

@@ -1,14 +1,14 @@
 """DTensor's shards equal the plan's, and its logits equal transformers'."""
 
-import os
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from layers.errors import ConfigError, LoadError, ShardError
+from layers.parallel.layout import Layout
 from layers.torch_native_llama import TorchNativeLlama
+from planner import plan
+from tests.ranks import on_ranks
 
 CONFIG = {
     "model_type": "llama",
@@ -34,9 +34,7 @@ def fused(weights):
     return result
 
 
-def run_rank(rank, folder, weights):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
+def run_rank(_, weights):
     mesh, results = init_device_mesh("cpu", (RANKS,)), {}
     tied = {name: tensor for name, tensor in weights.items() if name != "lm_head.weight"}
     for kind, stored in (("separate", weights), ("fused", fused(weights)), ("tied", tied)):
@@ -45,8 +43,7 @@ def run_rank(rank, folder, weights):
         model.parallelize(mesh)
         shards = {name: shard.clone() for name, shard in model.local_shards().items()}
         results[kind] = {"shards": shards, "logits": torch.tensor(model(TOKENS).tolist())}
-    torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return results
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +59,8 @@ def reference():
 
 
 @pytest.fixture(scope="module")
-def ranks(reference, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dtensor")
-    torch.multiprocessing.spawn(run_rank, (folder, reference[0]), RANKS)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+def ranks(reference):
+    return on_ranks(Layout(tp=RANKS), run_rank, reference[0])
 
 
 @pytest.mark.parametrize("kind", ["separate", "fused", "tied"])
@@ -76,8 +71,6 @@ def test_logits_match_transformers(reference, ranks, kind):
 
 @pytest.mark.parametrize("kind", ["separate", "fused", "tied"])
 def test_dtensors_local_shards_equal_the_plans(reference, ranks, kind):
-    from planner import plan
-
     planned = plan(CONFIG | {"tie_word_embeddings": kind == "tied"}, tp=RANKS, engine="torch")
     for rank, results in enumerate(ranks):
         theirs = results[kind]["shards"]

@@ -5,22 +5,25 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from layers.errors import ShardError
+from layers.errors import ConfigError, ShardError
 from layers.models.common import PREDICTION_FIELDS
+from layers.models.registry import find_family
 from planner.checkpoint.comparison import Comparison
 from planner.checkpoint.contents import Checkpoint
 from planner.checkpoint.expected import Expected, expected_tensors
-from planner.checkpoint.findings import SEVERITIES, Finding
+from planner.checkpoint.findings import SEVERITIES, Finding, Severity
 from planner.checkpoint.headers import open_files
 from planner.checkpoint.reads import Reads
-from planner.checkpoint.shape_causes import explain_shapes
+from planner.checkpoint.shape_causes import Replan, explain_shapes, explain_unbuildable, language_fields
 from planner.checkpoint.tree import tensor_rows
 from planner.config.dtypes import declared_dtype, dtype_name
 from planner.config.files import locate
 from planner.config.hub import HubFiles
-from planner.config.model import PreparedModel, prepare
+from planner.config.model import PreparedModel, prepare, sentence
+from planner.config.quantization import read_quantization
 from planner.config.source import CONFIG, ModelSource, Source, read_config_beside, read_source
 from planner.config.units import format_bytes
 from planner.errors import InputError
@@ -28,6 +31,8 @@ from planner.planning import plan
 
 FORMAT = "shardlens.inspection"
 VERSION = 1
+_ENGINE = "torch"  # reads every format and every stored tensor, which vLLM and SGLang do not
+_NOT_COMPARED = "The tensors were not compared with a config."
 
 
 @dataclass(frozen=True)
@@ -86,55 +91,58 @@ def inspect_checkpoint(
     files, name = locate(source, public=public)
     checkpoint = open_files(files, name)
     findings = [Finding("error", p.kind, p.message, p.cause, file=p.file) for p in checkpoint.problems]
-    given = None if config is None else read_source(config, public=public)
-    has_config = files.size(CONFIG) is not None
+    model_source = None if config is None else read_source(config, public=public)
     try:
-        model_source = replace(given or read_config_beside(files, checkpoint), folder=checkpoint.folder)
-        if isinstance(files, HubFiles):
-            address = files.address
-            model_source = replace(model_source, name=files.label, hub_id=address.repo_id, revision=address.revision)
-        model = _prepare(model_source, checkpoint)
+        model_source = replace(model_source or read_config_beside(files, checkpoint), checkpoint=checkpoint)
+        find_family(model_source.config)
+        read_quantization(model_source.config, model_source.sidecars, None, checkpoint)
+    except (InputError, ConfigError) as error:
+        cause = str(error) if isinstance(error, InputError) else sentence(str(error))
+        # A config that was read but is not supported says nothing against the checkpoint.
+        severity: Severity = "warning" if model_source else "note" if files.size(CONFIG) is None else "error"
+        return Inspection(checkpoint, None, (*findings, Finding(severity, "not-compared", _NOT_COMPARED, cause)))
+
+    replan = partial(_replan, model_source, checkpoint)
+    try:
+        model = prepare(model_source, _ENGINE)
         expected = expected_tensors(model, checkpoint)
     except (InputError, ShardError) as error:
-        if given:
-            raise InputError(str(error)) from None
-        finding = Finding("warning" if has_config else "note", "not-compared", "No config was compared.", str(error))
-        return Inspection(checkpoint, None, (*findings, finding))
+        return Inspection(checkpoint, None, (*findings, explain_unbuildable(model_source.config, str(error), replan)))
     if checkpoint.tensors or not findings:
-        findings += _compare(model, checkpoint, expected)
+        findings += _compare(model, checkpoint, expected, replan)
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    model_source = replace(model_source, checkpoint=None if checkpoint.problems else checkpoint)
+    model_source = replace(
+        model_source, folder=checkpoint.folder, checkpoint=None if checkpoint.problems else checkpoint
+    )
+    if isinstance(files, HubFiles):
+        model_source = replace(model_source, name=files.label, hub_id=files.label, revision=files.address.revision)
     return Inspection(checkpoint, model_source, tuple(findings), not any(t.is_misshapen for t in expected))
 
 
-def _prepare(source: ModelSource, checkpoint: Checkpoint) -> PreparedModel:
-    """Our own layers read every format and every stored tensor, which an engine may not."""
-    return prepare(replace(source, checkpoint=checkpoint), "torch")
+def _replan(source: ModelSource, checkpoint: Checkpoint, config: dict[str, Any]) -> list[Expected]:
+    try:
+        return expected_tensors(prepare(replace(source, config=config), _ENGINE), checkpoint, sample=True)
+    except (InputError, ShardError):
+        return []
 
 
-def _compare(model: PreparedModel, checkpoint: Checkpoint, expected: list[Expected]) -> Iterator[Finding]:
+def _compare(
+    model: PreparedModel, checkpoint: Checkpoint, expected: list[Expected], replan: Replan
+) -> Iterator[Finding]:
     config = model.source.config
-    fields = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    extra_layers = [str(language_fields(config).get(key)) for key in PREDICTION_FIELDS]
     declared = declared_dtype(config)
     comparison = Comparison(
         checkpoint,
         expected,
         layers=len(model.spec.blocks),
-        extra_layers=max(int(text) if (text := str(fields.get(key))).isdecimal() else 0 for key in PREDICTION_FIELDS),
+        extra_layers=max(int(count) if count.isdecimal() else 0 for count in extra_layers),
         quantization=model.quantization.name if model.quantization else None,
         dtype=dtype_name(declared) if declared else None,
     )
     others = comparison.findings()
-
-    def replan(edited: dict[str, Any]) -> list[Expected]:
-        try:
-            return expected_tensors(_prepare(replace(model.source, config=edited), checkpoint), checkpoint, sample=True)
-        except (InputError, ShardError):
-            return []
-
     if misshapen := [t for t in expected if t.header and t.is_misshapen and t.header.name not in comparison.explained]:
-        head_dim = model.spec.hidden // model.head_counts[0] if model.head_counts else None
-        yield from explain_shapes(misshapen, config, head_dim, replan)
+        yield from explain_shapes(misshapen, model, replan)
     yield from others
 
 

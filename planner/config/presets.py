@@ -127,7 +127,6 @@ _GPT2 = {
     "activation_function": "gelu_new",
     "layer_norm_epsilon": 1e-5,
     "tie_word_embeddings": True,
-    "torch_dtype": "float32",
 }
 _GEMMA3_27B = {
     "architectures": ["Gemma3ForConditionalGeneration"],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from planner.tracing.placement import place
 
 SOURCE = "Fitted to vLLM start-up logs on H100s, published in llm-d-incubation/llm-d-planner (Apache-2.0)."
 # Where every fit starts. No figure is from the logs; the sampler starts as the peak, so that it has a slope.
-_START = Overheads(32, 1024, 1024, 1024, 1024, 1)
+_START = Overheads(32, 1024, 1024, 1024, 1024, 1, 1)
 # What a row leaves out, as the benchmark reads it. Both rows are DeepSeek with data-parallel attention on one node.
 _UNSTATED = {"dp": 8, "ep": 8}
 
@@ -119,7 +119,8 @@ def fit_eras(startups: Sequence[Startup]) -> dict[str, Overheads]:
     old, new = era((0,)), era(LEAN_SAMPLER)
     fits = {name: fit_overheads([startup for startup in startups if startup.era == name]) for name in (new, old)}
     # Old logs give the graphs as a net change, which is often negative.
-    fits[old] = replace(fits[old], graph_mib=fits[new].graph_mib, graph_mib_per_layer=fits[new].graph_mib_per_layer)
+    graphs = {name: value for name, value in asdict(fits[new]).items() if name.startswith("graph")}
+    fits[old] = replace(fits[old], **graphs)
     return fits
 
 

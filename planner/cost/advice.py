@@ -16,6 +16,7 @@ from planner.cost.candidates import usual_layouts
 from planner.cost.capacity import Capacity
 from planner.cost.gpus import GPUS
 from planner.cost.memory import expert_workspace
+from planner.cost.pool import open_pool, pool_requests
 from planner.cost.settings import LEAN_SAMPLER, MEASURED_POOL
 from planner.errors import InputError
 
@@ -67,8 +68,11 @@ def memory_warnings(assessment: Assessment) -> list[str]:
     capacity, model = assessment.capacity, assessment.footprint.model
     settings, tightest = capacity.settings, capacity.tightest
     found = list(capacity.log_warnings)
-    if not capacity.fits:
-        found.append(summary(capacity))
+    if settings.engine == "sglang" and assessment.workload.engine_version not in (
+        None,
+        assessment.footprint.sized_as[1],
+    ):
+        found.append(f"Only the pool sizing of {settings.label} is known, so engine_version changes nothing.")
     if capacity.length > model.max_length:
         found.append(
             f"A context of {capacity.length:,} tokens is past the {model.max_length:,} in the model's config. "
@@ -80,6 +84,7 @@ def memory_warnings(assessment: Assessment) -> list[str]:
             f"A memory fraction of {settings.memory_fraction:.3g} leaves an estimated {format_bytes(-free)} too little "
             "for what the engine allocates outside it, so it may run out of memory after sizing the pool."
         )
+    found += _window_warnings(capacity)
     workspace = expert_workspace(tightest.shape, model, settings)
     if settings.layout.dp > 1 and workspace > tightest.usage.total / 10:
         found.append(
@@ -89,8 +94,25 @@ def memory_warnings(assessment: Assessment) -> list[str]:
     return found
 
 
+def _window_warnings(capacity: Capacity) -> Iterator[str]:
+    windows = {cache.window for cache in capacity.caches if cache.window}
+    if len(windows) > 1:
+        yield "The engines pack caches with several window lengths in ways of their own, so this pool is approximate."
+    if windows and capacity.settings.engine == "vllm" and capacity.loads:
+        idle = replace(capacity.settings, max_num_batched_tokens=1)
+        pools = (
+            (b, open_pool(b.shape.caches, capacity.caches, idle, capacity.model, b.card)) for b in capacity.budgets
+        )
+        decoding = capacity.copies * min(pool_requests(pool, b.size, capacity.length) for b, pool in pools if pool)
+        if decoding > 1.25 * (capacity.requests or 0):
+            yield (
+                f"Requests at once are counted as vLLM logs them, with a whole prefill batch in each one's window "
+                f"layers. While they only decode, the pool has room for {decoding:,}."
+            )
+
+
 def remedies(assessment: Assessment) -> list[str]:
-    """Single changes that make it fit, the cheapest first."""
+    """Single changes that make it fit, the cheapest first. Each completes "It would fit with"."""
     if assessment.fits:
         return []
     return [
@@ -105,25 +127,25 @@ def _other_settings(assessment: Assessment) -> Iterator[str]:
     capacity = assessment.capacity
     settings = capacity.settings
     if capacity.longest_context >= _USEFUL_CONTEXT:
-        yield f"A shorter context: up to {capacity.longest_context:,} tokens fit (max_model_len)."
+        yield f"a shorter context: up to {capacity.longest_context:,} tokens fit (max_model_len)."
     if capacity.requests:
-        yield f"Fewer requests at once: {capacity.requests:,} fit (concurrency)."
+        yield f"fewer requests at once: {capacity.requests:,} fit (concurrency)."
     if settings.batch_tokens > _SMALL_BATCH:
         tokens = settings.max_num_batched_tokens // settings.batch_tokens * _SMALL_BATCH
         if _with_workload(assessment, max_num_batched_tokens=tokens).fits:
-            yield f"Smaller prefill batches, which need less workspace: max_num_batched_tokens {tokens}."
+            yield f"smaller prefill batches, which need less workspace: max_num_batched_tokens {tokens}."
     fraction = 1.0 if settings.engine == "vllm" and settings.version >= MEASURED_POOL else 0.95
     if settings.memory_fraction < fraction:
         fuller = _with_workload(assessment, memory_fraction=fraction).capacity
         if fuller.fits and all(b.usage.parts(fuller.allocated(b))["free"] >= 0 for b in fuller.budgets):
-            yield f"More of the card: memory_fraction {fraction}."
+            yield f"more of the card: memory_fraction {fraction}."
 
 
 def _other_formats(assessment: Assessment) -> Iterator[str]:
     footprint = assessment.footprint
     changes = []
     if assessment.capacity.loads and not footprint.fp8_cache:
-        changes.append(({"kv_dtype": "fp8"}, "An FP8 KV cache (kv_dtype fp8)"))
+        changes.append(({"kv_dtype": "fp8"}, "an FP8 KV cache (kv_dtype fp8)"))
     if not footprint.quantized:
         changes.append(({"quantization": "fp8"}, "FP8 weights (quantization fp8)"))
     for keywords, words in changes:
@@ -138,14 +160,14 @@ def _larger_card(assessment: Assessment) -> Iterator[str]:
     for card in (GPUS[name] for name in _LARGER_CARDS if GPUS[name].memory_gib > 1.05 * largest):
         changed = replace(_unlogged(assessment), hardware=assessment.hardware.with_cards([card]))
         if changed.fits:
-            yield f"Larger cards: on {assessment.gpus} × {card.name}, {_holds(changed)}."
+            yield f"larger cards: on {assessment.gpus} × {card.name}, {_holds(changed)}."
             return
 
 
 def _other_layout(assessment: Assessment) -> Iterator[str]:
     if changed := next(_fitting_layouts(assessment), None):
         more = changed.gpus > assessment.gpus
-        yield f"{'More GPUs' if more else 'Another layout'}: {describe(changed)}, {_holds(changed)}."
+        yield f"{'more GPUs' if more else 'another layout'}: {describe(changed)}, {_holds(changed)}."
 
 
 def _fitting_layouts(assessment: Assessment) -> Iterator[Assessment]:

@@ -18,6 +18,7 @@ from planner.cost.memory import PARTS
 from planner.cost.roofline import NOTE, StageTime, Step, rank_seconds, summarize
 from planner.cost.settings import LABELS, resolve_settings, vllm_batch
 from planner.cost.shapes import RankShape
+from planner.cost.startup_log import StartupLog
 from planner.cost.timing import timing_warnings
 from planner.cost.topology import launch_order
 from planner.cost.workload import Workload
@@ -115,14 +116,13 @@ class Assessment:
         """`devices` numbers the cards of `hardware` on their node, where that is not their order."""
         footprint, workload, settings = self.footprint, self.workload, self.capacity.settings
         size, order = footprint.layout.world_size, launch_order(footprint.engine, footprint.layout)
-        cards = None
+        ranks, cards = sorted(range(size), key=order.__getitem__), None
         if self.gpus <= self.hardware.gpus_per_node and (devices or self.hardware.mixed):
-            ranks = sorted(range(size), key=order.__getitem__)
             cards = [
                 (devices or range(self.gpus))[first + rank] for first in range(0, self.gpus, size) for rank in ranks
             ]
         # Settings that came from a log shaped this plan as much as the user's own did.
-        log = workload.startup_log
+        log = workload.startup_log or StartupLog(engine="vllm")
         default_seqs = vllm_batch(self.capacity.tightest.card, settings.version)[1]
         launch = replace(
             footprint.launch,
@@ -130,13 +130,16 @@ class Assessment:
             replicas=self.replicas,
             gpus_per_node=self.hardware.gpus_per_node,
             devices=cards,
-            max_model_len=workload.max_model_len or (log and log.max_model_len),
-            max_num_batched_tokens=workload.max_num_batched_tokens or (log and log.max_num_batched_tokens),
+            max_model_len=workload.max_model_len or log.max_model_len,
+            max_num_batched_tokens=workload.max_num_batched_tokens or log.max_num_batched_tokens,
             max_num_seqs=settings.max_num_seqs if settings.max_num_seqs > default_seqs else None,
-            memory_fraction=workload.memory_fraction or (log and log.memory_fraction),
+            memory_fraction=workload.memory_fraction or log.memory_fraction,
         ).to_dict()
         if launch["commands"]:
             launch["engine"] = f"{LABELS[footprint.engine]} {footprint.sized_as[1]}"
+            if self.hardware.mixed and not cards:
+                names = ", ".join(self.hardware.card(rank).name for rank in ranks)
+                launch["notes"].append(f"Node after node, a replica's ranks must land on these cards: {names}.")
             if settings.label != launch["engine"]:
                 launch["notes"].append(f"The flags are those of {launch['engine']}; {settings.label} may lack some.")
         return launch
@@ -148,7 +151,7 @@ class Assessment:
             "fits": self.fits,
             "capacity": {
                 "summary": advice.summary(capacity),
-                "remedies": advice.remedies(self),
+                "remedies": [remedy[0].upper() + remedy[1:] for remedy in advice.remedies(self)],
                 "gpus": self.gpus,
                 "starts": capacity.starts,
                 "kv_tokens": capacity.kv_tokens,

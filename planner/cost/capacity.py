@@ -14,7 +14,7 @@ from planner.cost.memory import Usage, estimate_usage, pool_bytes
 from planner.cost.overheads import Overheads, era, fitted_overheads
 from planner.cost.pool import Pool, open_pool, pool_needed, pool_requests
 from planner.cost.settings import LEAN_SAMPLER, Settings
-from planner.cost.shapes import ModelShape, RankShape
+from planner.cost.shapes import Cache, ModelShape, RankShape
 from planner.cost.startup_log import StartupLog
 
 
@@ -61,18 +61,17 @@ class Capacity:
 
     @cached_property
     def budgets(self) -> list[Budget]:
-        settings = self.settings
-        return [
-            Budget(
-                ranks,
-                shape,
-                card,
-                usage,
-                pool_bytes(usage, settings),
-                open_pool(shape.caches, settings, self.model, card),
-            )
-            for (ranks, shape, card), usage in zip(self.classes, self._usages[0], strict=True)
-        ]
+        budgets = []
+        for (ranks, shape, card), usage in zip(self.classes, self._usages[0], strict=True):
+            pool = open_pool(shape.caches, self.caches, self.settings, self.model, card)
+            budgets.append(Budget(ranks, shape, card, usage, pool_bytes(usage, self.settings), pool))
+        return budgets
+
+    @cached_property
+    def caches(self) -> list[Cache]:
+        """Those of all stages, as the first rank of each has them."""
+        size = self.settings.layout.stage_size
+        return [cache for ranks, shape, _ in self.classes if ranks[0] % size == 0 for cache in shape.caches]
 
     @cached_property
     def by_rank(self) -> list[Budget]:

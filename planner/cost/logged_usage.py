@@ -12,6 +12,7 @@ from planner.cost.startup_log import StartupLog
 from planner.cost.units import GIB
 
 _SAME_WEIGHTS = 0.15  # logged weights further than this from the traced ones are another model's, or another layout's
+_USUAL_MISS = 1.5 * GIB
 
 
 def apply_log(usages: Sequence[Usage], log: StartupLog, settings: Settings) -> tuple[list[Usage], list[str]]:
@@ -29,6 +30,12 @@ def apply_log(usages: Sequence[Usage], log: StartupLog, settings: Settings) -> t
         then = replace(settings, memory_fraction=log.memory_fraction or settings.memory_fraction)
         missed = min(pool_bytes(usage, then) for usage in logged) - round(log.kv_gib * GIB)
         logged = [_spend(usage, missed) for usage in logged]
+        if log.memory_fraction is None and abs(missed) > _USUAL_MISS:
+            return logged, [
+                f"The log's pool is {format_bytes(abs(missed))} {'smaller' if missed > 0 else 'larger'} than expected "
+                f"of {settings.label} at a memory fraction of {settings.memory_fraction:g}. If it ran otherwise, give "
+                "memory_fraction and engine_version, or the whole log."
+            ]
     return logged, []
 
 

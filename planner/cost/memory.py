@@ -83,6 +83,9 @@ def estimate_usage(rank: RankShape, model: ModelShape, card: Gpu, settings: Sett
     layout = settings.layout
     link = 1 if card.fast_link else constants.PCIE_SHARE
     kept, transient = _activations(rank, model, settings, fit)
+    graph_mib = (
+        fit.graph_mib + fit.graph_mib_per_layer * rank.layers + fit.graph_mib_for_experts * bool(rank.expert_width)
+    )
     usage = Usage(
         total=card.memory_bytes,
         weights=rank.weight_bytes,
@@ -90,10 +93,10 @@ def estimate_usage(rank: RankShape, model: ModelShape, card: Gpu, settings: Sett
         buffers=(rank.rotary_elements + rank.absorbed_elements) * model.itemsize + _mxfp4_tiling(rank, model, card),
         activations=kept + transient,
         transient=transient,
-        cuda_graphs=int((fit.graph_mib + fit.graph_mib_per_layer * rank.layers) * MIB),
+        cuda_graphs=int(graph_mib * MIB),
         context=int(constants.CUDA_CONTEXT),
         communicators=int(constants.COMMUNICATORS * link) if layout.world_size > 1 else 0,
-        all_reduce=int(fit.all_reduce_mib * MIB * link) if layout.stage_size > 1 else 0,
+        all_reduce=int(fit.all_reduce_mib * MIB * link) if layout.tp > 1 else 0,
         runtime=int(fit.runtime_mib * MIB),
     )
     if settings.engine == "sglang":  # its all-reduce buffers are part of the communicators
@@ -111,7 +114,10 @@ def _activations(rank: RankShape, model: ModelShape, settings: Settings, fit: Ov
         kept += 2 * hidden_states  # hidden state and residual, as handed between stages
     if rank.vision_bytes:
         kept += 2 * hidden_states  # the encoder's cached output, and the merged embeddings
-    forward = constants.LIVE_HIDDEN_STATES * hidden_states + 3 * tokens * rank.mlp_width * model.itemsize
+    inner = 3 * tokens * rank.mlp_width
+    if settings.engine == "vllm":
+        inner = max(inner, constants.EXPANDED_TOKENS * rank.expanded_width)
+    forward = constants.LIVE_HIDDEN_STATES * hidden_states + inner * model.itemsize
     workspace = expert_workspace(rank, model, settings)
     if settings.engine == "vllm" and settings.version >= LEAN_SAMPLER and not rank.mxfp4_experts:
         kept += workspace

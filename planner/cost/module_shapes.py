@@ -32,6 +32,7 @@ class BlockShape(NamedTuple):
     mxfp4_experts: int
     rotary: RotaryEmbedding | None
     absorbed_elements: int
+    expanded_width: int
 
 
 # Placements share their blocks, so a search reads each only once.
@@ -73,6 +74,7 @@ def rank_shape(load: RankLoad) -> RankShape:
         mxfp4_experts=sum(shape.mxfp4_experts * count for shape, count in counted),
         rotary_elements=ends.spec.max_positions * sum(rotary.size for rotary in rotaries),
         absorbed_elements=sum(shape.absorbed_elements * count for shape, count in counted),
+        expanded_width=max((shape.expanded_width for shape, _ in counted), default=0),
     )
 
 
@@ -90,9 +92,9 @@ def _read_block(block: Block) -> BlockShape:
             expert_elements += owned * each
             expert_width = module.shape.width.size
             mxfp4 += owned * isinstance(module.shape.up_method, Mxfp4Method)
-    mixer = block.mixer
+    expansion = block.mixer.kv_b_proj.geometry if isinstance(block.mixer, LatentAttention) else None
     return BlockShape(
-        caches=tuple(_cache(cache, block) for cache in block.caches if cache.kind != "none"),
+        caches=tuple(_cache(cache, block) for cache in block.caches if cache.bytes_per_token or cache.state_bytes),
         dense_elements=dense,
         mlp_width=mlp_width,
         expert_bytes=expert_bytes,
@@ -100,7 +102,8 @@ def _read_block(block: Block) -> BlockShape:
         expert_width=expert_width,
         mxfp4_experts=mxfp4,
         rotary=getattr(block.spec.mixer, "rotary", None),
-        absorbed_elements=_elements(mixer.kv_b_proj.geometry) if isinstance(mixer, LatentAttention) else 0,
+        absorbed_elements=_elements(expansion) if expansion else 0,
+        expanded_width=expansion.parts[0].size if expansion else 0,
     )
 
 
@@ -113,7 +116,7 @@ def _cache(cache: LayerCache, block: Block) -> Cache:
     else:
         width = 2 * getattr(spec, "head_size", 0)
     return Cache(
-        kind=cache.kind if cache.kind in ("sliding", "chunked", "state") else "full",  # type: ignore[arg-type]
+        kind=cache.kind if cache.kind in ("sliding", "chunked", "state") else "full",
         layers=1,
         bytes_per_token=cache.bytes_per_token,
         state_bytes=cache.state_bytes,

@@ -17,6 +17,8 @@ COMMUNICATORS = 1.25 * GIB
 PCIE_SHARE = 0.2
 # Hidden-size tensors alive at a layer's peak, beside the MLP's own. From logs of models with a small vocabulary.
 LIVE_HIDDEN_STATES = 4.2
+# The cached tokens that latent attention expands at once in a prefill, which vLLM's profiling makes room for.
+EXPANDED_TOKENS = 64 * 1024
 # vLLM's margin under a pool that it sizes after warm-up: the larger of these.
 MARGIN_FLOOR = GIB
 MARGIN_SHARE_OF_PEAK = 0.75
@@ -37,6 +39,7 @@ class Overheads:
     all_reduce_mib: float  # buffers that come with tp > 1
     graph_mib: float
     graph_mib_per_layer: float
+    graph_mib_for_experts: float
 
 
 def era(version: Version) -> str:

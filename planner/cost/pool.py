@@ -28,12 +28,15 @@ class Pool(Protocol):
         """The figure that the engine logs."""
 
 
-def open_pool(caches: Sequence[Cache], settings: Settings, model: ModelShape, card: Gpu) -> Pool | None:
-    """None where the rank caches nothing."""
-    caches = [cache for cache in caches if cache.bytes_per_token or cache.state_bytes]
+def open_pool(
+    caches: Sequence[Cache], whole: Sequence[Cache], settings: Settings, model: ModelShape, card: Gpu
+) -> Pool | None:
+    """The pool of a rank that has `caches` out of all stages' `whole`. None where it caches nothing."""
     if not caches:
         return None
-    return _SglangPool(caches, model, card) if settings.engine == "sglang" else _VllmPool(caches, settings)
+    return (
+        _SglangPool(caches, whole, model, card) if settings.engine == "sglang" else _VllmPool(caches, whole, settings)
+    )
 
 
 def pool_needed(pool: Pool, length: int, requests: int) -> int:
@@ -45,32 +48,33 @@ def pool_requests(pool: Pool, size: int, length: int) -> int:
 
 
 class _VllmPool:
-    """Layers are cut into equal groups of one kind, and every group draws blocks from one pool."""
+    """The model's layers are dealt into groups of one kind each, and every group draws blocks from one pool.
 
-    def __init__(self, caches: Sequence[Cache], settings: Settings) -> None:
+    A block has room for the rank's largest group, so the smaller ones waste some of each.
+    """
+
+    def __init__(self, caches: Sequence[Cache], whole: Sequence[Cache], settings: Settings) -> None:
         current = settings.version >= MEASURED_POOL
         self._nominal = settings.version < GRAPHS_IN_BUDGET
         self._in_flight = settings.batch_tokens * (settings.layout.pp + 1 if current else 1)
         self._state_blocks = 2 if current else 1  # prefix caching, now on by default, keeps one more
 
-        kinds: dict[tuple[str, int | None], list[Cache]] = {}
-        for cache in caches:
-            kinds.setdefault((cache.kind, cache.window), []).append(cache)
-        counts = {kind: sum(cache.layers for cache in alike) for kind, alike in kinds.items()}
-        fewest, most = min(counts.values()), max(counts.values())
-        group = most if most < 1.5 * fewest else fewest
+        kinds, own = _by_kind(whole), _by_kind(caches)
+        fewest, most = min(counts := [layers for layers, _ in kinds.values()]), max(counts)
+        groups = {
+            kind: ceil_div(layers, most if most < 1.5 * fewest else fewest) for kind, (layers, _) in kinds.items()
+        }
+        depth = max(ceil_div(layers, groups[kind]) for kind, (layers, _) in own.items())
+        sizes = {kind: size for kind, (_, size) in (kinds | own).items()}
 
         self._block = (64 if current else 16) * settings.layout.dcp
-        page = self._block * max(cache.bytes_per_token for cache in caches)
-        if state := max(cache.state_bytes for cache in caches):
+        page = self._block * max(sizes.values())
+        if state := max(cache.state_bytes for cache in whole):
             growth = ceil_div(state, round(page)) if page else 1
             self._block, page = self._block * growth, max(page * growth, state)
-        self.reserved = round(group * page)
-        # For each kind, the bytes of one block in all its layers, padding layers included.
-        self._costs = {}
-        for kind, alike in kinds.items():
-            mean = sum(cache.layers * cache.bytes_per_token for cache in alike) / counts[kind]
-            self._costs[kind] = round(ceil_div(counts[kind], group) * group * (mean * self._block or page))
+        self.reserved = round(depth * page)
+        # For each kind, the bytes that one block's tokens take in all its groups.
+        self._costs = {kind: round(groups[kind] * depth * (size * self._block or page)) for kind, size in sizes.items()}
 
     def request_bytes(self, length: int) -> int:
         return sum(cost * self._blocks(kind, window or 0, length) for (kind, window), cost in self._costs.items())
@@ -88,24 +92,35 @@ class _VllmPool:
         return ceil_div(min(window + self._in_flight, length) if kind == "chunked" else length, self._block)
 
 
+def _by_kind(caches: Sequence[Cache]) -> dict[tuple[str, int | None], tuple[int, float]]:
+    """How many layers there are of each kind and window, and their mean bytes for a token."""
+    found: dict[tuple[str, int | None], tuple[int, float]] = {}
+    for cache in caches:
+        layers, size = found.get((cache.kind, cache.window), (0, 0))
+        found[cache.kind, cache.window] = layers + cache.layers, size + cache.layers * cache.bytes_per_token
+    return {kind: (layers, size / layers) for kind, (layers, size) in found.items()}
+
+
 class _SglangPool:
     """Fixed shares: state first, then window layers in a set ratio to full ones."""
 
     reserved = 0
 
-    def __init__(self, caches: Sequence[Cache], model: ModelShape, card: Gpu) -> None:
+    def __init__(self, caches: Sequence[Cache], whole: Sequence[Cache], model: ModelShape, card: Gpu) -> None:
         full = sum(cache.layers * cache.bytes_per_token for cache in caches if not cache.window)
         windowed = sum(cache.layers * cache.bytes_per_token for cache in caches if cache.window)
-        split = full and windowed and not (card.hopper and model.family in _ONE_POOL_ON_HOPPER)
+        mixed = len({bool(cache.window) for cache in whole if cache.bytes_per_token}) > 1
+        split = mixed and not (card.hopper and model.family in _ONE_POOL_ON_HOPPER)
         self._ratio = _WINDOW_RATIOS.get(model.family, _WINDOW_RATIO) if split else 1.0
-        self._window = max(cache.window or 0 for cache in caches)
+        self._window = max(cache.window or 0 for cache in whole)
         self._state = sum(cache.layers * cache.state_bytes for cache in caches)
         # The pool's bytes that go with each token of the full layers.
-        self._cell = (full + self._ratio * windowed) / (1 - _STATE_SHARE if self._state else 1)
+        stateful = any(cache.state_bytes for cache in whole)
+        self._cell = (full + self._ratio * windowed) / (1 - _STATE_SHARE if stateful else 1)
 
     def request_bytes(self, length: int) -> int:
         tokens = max(length, min(length, self._window) / self._ratio)
         return round(max(tokens * self._cell, _STATE_SLOTS * self._state / _STATE_SHARE))
 
     def tokens(self, size: int, length: int) -> int:
-        return int(size // self._cell) if self._cell else pool_requests(self, size, length) * length
+        return int(size // self._cell) if self._cell else size * length // self.request_bytes(length)

@@ -40,6 +40,11 @@ class Option:
         capacity = self.assessment.capacity
         return capacity.requests or capacity.copies, self.total_kv_tokens
 
+    @property
+    def whole_experts(self) -> int:
+        """Breaks ties: across replicas, whole experts are the usual choice, since thin slices of them run badly."""
+        return self.layout.ep if self.layout.dp > 1 else 0
+
     def to_dict(self, keywords: dict[str, Any]) -> dict[str, Any]:
         assessment = self.assessment
         capacity, partition = assessment.capacity, assessment.footprint.pp_partition
@@ -71,17 +76,24 @@ def layout_row(layout: Layout, replicas: int, partition: Sequence[int] | None) -
 
 
 def rank_options(options: Sequence[Option], objective: str) -> list[Option]:
-    def by_speed(option: Option) -> tuple[float, int, int]:
-        return option.decode_seconds, -option.room[0], option.assessment.gpus
+    def by_speed(option: Option) -> tuple[float, int, int, int]:
+        return option.decode_seconds, -option.room[0], option.assessment.gpus, -option.whole_experts
 
     if objective == "latency":
         return sorted(options, key=by_speed)
     bands: list[list[Option]] = []
     for option in sorted(options, key=lambda option: option.room, reverse=True):
-        if not bands or option.room[0] < (1 - SAME_CAPACITY) * bands[-1][0].room[0]:
+        if not bands or not _holds_as_much(option, bands[-1][0]):
             bands.append([])
         bands[-1].append(option)
     return [option for band in bands for option in sorted(band, key=by_speed)]
+
+
+def _holds_as_much(option: Option, leader: Option) -> bool:
+    """Where few requests fit, rounding down alone can part two pools of almost one size."""
+    (requests, tokens), (most_requests, most_tokens) = option.room, leader.room
+    rounded_down = tokens >= (1 - SAME_CAPACITY) * most_tokens > 0 and requests + 1 >= most_requests
+    return rounded_down or requests >= (1 - SAME_CAPACITY) * most_requests
 
 
 def frontier(options: Sequence[Option]) -> list[Option]:
@@ -126,7 +138,7 @@ def _duplication(ranked: Sequence[Option]) -> list[str]:
     shared = [option for option in single if option.layout.dp > 1 and option.layout.world_size == plain.layout.tp]
     if copies == 1 or not shared:
         return []
-    best = max(shared, key=lambda option: option.total_kv_tokens)
+    best = max(shared, key=lambda option: (option.total_kv_tokens, option.whole_experts))
     return [
         f"{plain.layout} keeps {copies} copies of every cached token and holds {plain.total_kv_tokens:,} KV tokens. "
         f"With data-parallel attention, {best.layout} holds {best.total_kv_tokens:,} on the same GPUs: "

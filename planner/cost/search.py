@@ -165,7 +165,7 @@ class _Trials:
         nearest = min(near, key=lambda assessment: assessment.footprint.layout.pp)
         return [
             f"Nothing fits on {cards}. Nearest is {advice.describe(nearest)}. {advice.summary(nearest.capacity)}",
-            *(f"What would fit. {remedy}" for remedy in advice.remedies(nearest)),
+            *(f"It would fit with {remedy}" for remedy in advice.remedies(nearest)),
         ]
 
     def _place(self, layout: Layout, partition: Sequence[int] | None = None) -> Footprint:

@@ -49,7 +49,9 @@ def resolve_settings(
     log = workload.startup_log
     if log and log.engine != engine:
         raise InputError(f"The start-up log is from {LABELS[log.engine]}, but this plan is sized as {LABELS[engine]}.")
-    numbers = tuple(map(int, (workload.engine_version or (log and log.version) or version).split(".")))
+    if engine == "vllm":
+        version = workload.engine_version or (log and log.version) or version
+    numbers = tuple(map(int, version.split(".")))
     length = workload.max_model_len or (log and log.max_model_len) or model.max_length
     tokens = workload.max_num_batched_tokens or (log and log.max_num_batched_tokens)
     fraction = workload.memory_fraction or (log and log.memory_fraction)

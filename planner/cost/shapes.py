@@ -56,3 +56,4 @@ class RankShape:
     mxfp4_experts: int = 0  # over all layers
     rotary_elements: int = 0
     absorbed_elements: int = 0  # the up-projections of latent attention
+    expanded_width: int = 0  # what one of those makes of a cached token

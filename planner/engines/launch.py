@@ -138,6 +138,8 @@ class Launch:
         if self._nodes > 1:
             whose = "that replica's first node" if self.replicas > 1 else "node 0"
             notes.append(f"Run each command on its node, with HEAD_NODE set to the address of {whose}.")
+        if self.devices:
+            notes.append("CUDA_VISIBLE_DEVICES takes CUDA to number the cards in the order in which they were listed.")
         if self.replicas > 1:
             notes.append("The replicas are independent servers: put a load balancer in front of them.")
         if self.quantization and self.quantization not in _ONLINE_QUANTIZATION[self.engine]:

@@ -53,6 +53,11 @@ class LinearMethod(ABC):
         """Set where an expert's width is dealt out in runs of this many, so that the last ranks may get fewer."""
         return None
 
+    @property
+    def has_blocks(self) -> bool:
+        """Whether one scale covers several rows, but not all of them."""
+        return False
+
     def of_part(self, index: int) -> LinearMethod:
         """The format of one part of a fused layer."""
         return self

@@ -53,6 +53,10 @@ class EightBitMethod(LinearMethod):
         return f"{element}-{'channel' if self.grid == PER_CHANNEL else 'group' if self.grid[0] == 1 else 'block'}"
 
     @property
+    def has_blocks(self) -> bool:
+        return self.grid[0] not in (None, 1)
+
+    @property
     def _vector_scale(self) -> bool:
         return self.writer == "modelopt" and self.grid == PER_CHANNEL
 

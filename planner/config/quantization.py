@@ -74,6 +74,10 @@ class Quantization(QuantConfig):
             self._chosen[key] = self._scheme.adapt(method, key) if self._scheme.adapt else method
         return self._chosen[key]
 
+    def skips(self, module: str) -> bool:
+        """Whether the settings' own lists, rather than custom, leave `module` unquantized."""
+        return self._scheme.listed(module) == UNQUANTIZED
+
     def embedding_method(self, module: str) -> LinearMethod:
         return self.method_for([module]) if self._scheme.embeddings else UNQUANTIZED
 

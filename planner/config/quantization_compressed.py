@@ -38,7 +38,7 @@ def _method(group: Fields, layout: str) -> LinearMethod:
     weights, inputs = group.child("weights"), group.child("input_activations")
     layout = group.choice("format", _LAYOUTS, layout)
     grid, symmetric = _grid(weights), weights.flag("symmetric", True)
-    static = "input_activations" in group and inputs.values.get("dynamic", False) is False
+    static = "input_activations" in group and inputs.values.get("dynamic") != "local" and not inputs.flag("dynamic")
     eight_bit = EightBitMethod(
         grid,
         scale_dtype=None,

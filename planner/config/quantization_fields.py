@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,14 @@ from planner.checkpoint.names import stored_name
 from planner.errors import InputError
 
 _LARGEST_BLOCK = 2**20
+
+
+def _whole(value: Any) -> Any:
+    """4.0 and "4" as 4; anything else as it is."""
+    with suppress(ValueError):
+        if isinstance(value, str | float) and float(value).is_integer():
+            return int(float(value))
+    return value
 
 
 @dataclass(frozen=True)
@@ -40,10 +49,10 @@ class Fields:
         return InputError(f"{self.where}: {key} {found}; Shardlens reads {expected}.")
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self.values.get(key, default)
-        if not isinstance(value, int) or value not in (0, 1):
+        spelled = str(_whole(self.values.get(key, default))).lower()
+        if spelled not in ("true", "false", "1", "0"):
             raise self.refuse(key, "true or false")
-        return bool(value)
+        return spelled in ("true", "1")
 
     def text(self, key: str, default: str = "") -> str:
         value = self.values.get(key, default)
@@ -52,7 +61,7 @@ class Fields:
         return value.lower()
 
     def choice(self, key: str, allowed: Collection[Any], default: Any = None) -> Any:
-        value = self.values.get(key, default)
+        value = _whole(self.values.get(key, default))
         value = value.lower() if isinstance(value, str) else value
         if type(value) not in (int, str) or value not in allowed:
             raise self.refuse(key, ", ".join(map(str, allowed)))
@@ -60,19 +69,18 @@ class Fields:
 
     def group_size(self, key: str, default: int | None = None) -> int | None:
         """None for -1, which makes the whole row one group."""
-        value = self.values.get(key, default)
+        value = _whole(self.values.get(key, default))
         if type(value) is not int or not (value == -1 or 0 < value <= _LARGEST_BLOCK):
             raise self.refuse(key, "a positive whole number, or -1")
         return None if value == -1 else value
 
     def block(self, key: str) -> tuple[int, int]:
         value = self.values.get(key)
-        if isinstance(value, str):  # "128x128"
-            value = [int(size) if size.isdecimal() and len(size) < 9 else size for size in value.split("x")]
-        is_pair = isinstance(value, list | tuple) and len(value) == 2
-        if not value or not is_pair or not all(type(size) is int and 0 < size <= _LARGEST_BLOCK for size in value):
+        value = value.split("x") if isinstance(value, str) else value  # "128x128"
+        sizes = [_whole(size) for size in value] if isinstance(value, list | tuple) else []
+        if len(sizes) != 2 or not all(type(size) is int and 0 < size <= _LARGEST_BLOCK for size in sizes):
             raise self.refuse(key, "two positive whole numbers")
-        return value[0], value[1]
+        return sizes[0], sizes[1]
 
     def names(self, *keys: str) -> list[str]:
         """The entries of these lists. One level of nesting is flattened."""
@@ -127,4 +135,4 @@ class Scheme:
     kv_cache: str | None = None
     parts_differ: bool = False
     embeddings: bool = False
-    adapt: Callable[[LinearMethod, tuple[str, ...]], LinearMethod] | None = field(default=None)
+    adapt: Callable[[LinearMethod, tuple[str, ...]], LinearMethod] | None = None

@@ -36,7 +36,7 @@ def padding_advice(cut: BlockCut) -> str:
 
 
 def unsupported(engine: str, what: str) -> ShardError:
-    return ShardError(f'{engine} does not load {what}, at any layout; engine="torch" plans and verifies it')
+    return ShardError(f"this version of {engine} does not load {what}, at any layout")
 
 
 def refuse_unloadable(method: LinearMethod, engine: str) -> None:
@@ -54,7 +54,7 @@ def refuse_unloadable(method: LinearMethod, engine: str) -> None:
 
 
 def has_blocks(method: LinearMethod) -> TypeGuard[EightBitMethod]:
-    return isinstance(method, EightBitMethod) and method.grid[0] not in (None, 1)
+    return isinstance(method, EightBitMethod) and method.has_blocks
 
 
 def halved_groups(method: GroupedMethod, hidden: int, width: Cut, layer: str) -> GroupedMethod:
@@ -84,7 +84,7 @@ def warnings_for(
             "these settings. The plan shows that the shards are sound, not that the engine has a kernel for them."
         )
     for method in methods:
-        if isinstance(method, EightBitMethod) and method.held_grid:
+        if isinstance(method, EightBitMethod) and method.held_grid and not method.skip_block_quant_check:
             warnings.add(
                 f"This layout cuts the experts inside an FP8 block of {method.grid[0]}×{method.grid[1]}. {engine} "
                 "repeats their scales on a finer grid, which only its Triton kernels run; older versions refuse it. "

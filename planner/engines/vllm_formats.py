@@ -51,6 +51,10 @@ class VllmFormatRules(FormatRules):
         if isinstance(method, GptqMethod) and method.group_size:
             why = _WRONG_SCALES if geometry.input.is_split else ""
             require_multiple(geometry.input, method.group_size, "quantization group", layer, "input", why)
+        elif has_blocks(method):
+            # Kept only where it is needed, so that the plan can warn of it.
+            partial_parts = any(part.size % (method.grid[0] or 1) for part in geometry.parts[:-1])
+            method = replace(method, allow_fp8_block_shape_mismatch=partial_parts)
         return super().linear(method, geometry, layer)
 
     def experts(
@@ -72,7 +76,7 @@ class VllmFormatRules(FormatRules):
             if isinstance(method, GptqMethod) and (method.held_group or hidden % 128):
                 method = replace(method, holds_zeros=False)
         elif has_blocks(method):
-            method = _refined_blocks(method, hidden, cut, layer)
+            method = _refined_blocks(replace(method, allow_fp8_block_shape_mismatch=False), hidden, cut, layer)
         return ExpertShape(Cut.whole(hidden), cut, method, method).checked(layer)
 
 
@@ -105,7 +109,13 @@ def format_rules(quantization: Quantization | None) -> FormatRules:
 
 
 def format_warnings(quantization: Quantization | None, held: Iterable[LinearMethod]) -> list[str]:
+    held = set(held)
     warnings = warnings_for(_ENGINE, quantization, held, _checked)
+    if any(has_blocks(m) and m.allow_fp8_block_shape_mismatch and not m.skip_block_quant_check for m in held):
+        warnings.append(
+            "The verdict is unchecked: a part of a fused layer ends inside an FP8 block. vLLM builds such a layer, "
+            "but may fail to load it, or give the next part the wrong scales."
+        )
     if quantization and quantization.name == "gguf":
         warnings.append("This version of vLLM has no GGUF loader of its own: serving this file needs a plugin.")
     return warnings

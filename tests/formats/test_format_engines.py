@@ -36,7 +36,7 @@ def experts(engine, method, hidden, width, tp):
     ],
 )
 def test_dropped_formats_are_refused_at_any_layout(engine, name, reason):
-    with pytest.raises(ShardError, match=f'{reason}.*engine="torch"'):
+    with pytest.raises(ShardError, match=f"{reason}.*at any layout"):
         linear(engine, name, "column", [256], 256, 1)
 
 
@@ -58,6 +58,20 @@ def test_sglang_asks_more_of_gptq_than_of_awq():
     assert linear("sglang", "awq", "column", [1056], 256, 2).geometry.output_size == 528
     with pytest.raises(ShardError, match=r"leaves 528 .* tile of 64"):
         linear("sglang", "gptq", "column", [1056], 256, 2)
+
+
+def test_a_part_that_ends_inside_a_block_is_refused_by_sglang_and_unchecked_in_vllm():
+    quantization = read_quantization({}, {}, "fp8-block")
+
+    def warnings(engine, *sizes):
+        geometry = Geometry(tuple(map(Cut.whole, sizes)), Cut.whole(128))
+        held = engine.format_rules(quantization).linear(quantization.method_for(["up_proj"]), geometry, "layer")
+        return engine.format_warnings(quantization, {held})
+
+    assert warnings(vllm_formats, 1536, 576) == warnings(sglang_formats, 1536, 576) == []
+    assert "unchecked" in warnings(vllm_formats, 704, 704)[0]
+    with pytest.raises(ShardError, match="704 is not a multiple"):
+        warnings(sglang_formats, 704, 704)
 
 
 def test_sglang_keeps_bitsandbytes_whole():

@@ -80,7 +80,15 @@ def test_config_json_rules_over_a_sidecar_which_fills_its_gaps():
     ],
 )
 def test_skip_lists(entry, module, skipped):
-    assert (read(FP8 | {"modules_to_not_convert": [entry]}).method_for([module]) == UNQUANTIZED) == skipped
+    quantization = read(FP8 | {"modules_to_not_convert": [entry]})
+    assert (quantization.method_for([module]) == UNQUANTIZED) == quantization.skips(module) == skipped
+    assert not quantization.skips("lm_head")
+
+
+def test_numbers_and_flags_may_be_spelled_as_text_or_floats():
+    spelled = read(GPTQ | {"bits": 8.0, "group_size": "32", "desc_act": "True", "sym": 0})
+    assert spelled.method_for(["up_proj"]) == GptqMethod(8, 32, False, desc_act=True)
+    assert read(FP8 | {"weight_block_size": [64.0, "128"]}).method_for(["up_proj"]).grid == (64, 128)
 
 
 def test_a_half_skipped_fused_layer_is_an_error():

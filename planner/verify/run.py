@@ -196,7 +196,7 @@ class Verification:
         subject, total = self._subject, len(layer_kinds(self._document))
         kind: Any = "synthetic" if subject.synthetic else "rebuilt" if subject.rebuilt else "real"
         description = _CHECKPOINTS[kind] + "; ranks read their per-rank files" * bool(subject.against)
-        left_out = [f"Of {total} layers, only {', '.join(map(str, self._layers))} loaded."] if self._layers else []
+        left_out = [_left_out(self._layers, total)] if self._layers else []
         model = self._plan.source.name or self._plan.placement.model.family.title
         return Report(
             ok=failure is None and all(check.status != "failed" for check in checks),
@@ -211,6 +211,12 @@ class Verification:
             failure=failure,
             ranks=[found.report for found in findings],
         )
+
+
+def _left_out(loaded: list[int], total: int) -> str:
+    if len(loaded) == 1:
+        return f"Of {total} layers, only layer {loaded[0]} was loaded."
+    return f"Of {total} layers, only layers {', '.join(map(str, loaded))} were loaded."
 
 
 def _summary(what: str, checks: list[Check], failure: Failure | None) -> str:

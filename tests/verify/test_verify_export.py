@@ -1,0 +1,144 @@
+"""Pre-sharded export, and checking per-rank files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from layers.linear import QKVParallelLinear
+from layers.parallel.mesh import Mesh
+from planner import InputError, load_plan, plan
+from planner.checkpoint import export as exporting
+from planner.checkpoint.export import CheckpointMismatch, export
+from planner.checkpoint.headers import open_checkpoint
+from planner.checkpoint.synthetic import synthetic_tensors, write_tensors
+from tests.verify import models
+from tests.verify.models import assert_all_pass, config_file, detail, shardlens, statuses, verified
+
+QKV = "model.layers.0.self_attn.qkv_proj.weight"
+
+
+def rank_file(folder, rank):
+    return folder / f"model-rank-{rank}-part-0.safetensors"
+
+
+def exported(source, folder, vllm_state=False, **keywords):
+    export(plan(source, **keywords), open_checkpoint(source), folder, vllm_state=vllm_state)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sharded(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export") / "tp2"
+    done = shardlens("shard", llama, "--tp", 2, "-o", folder)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def test_each_rank_gets_its_slices(llama, sharded):
+    names = {"config.json", "generation_config.json", "tokenizer_config.json", "plan.json"}
+    assert {path.name for path in sharded.iterdir()} == names | {rank_file(sharded, r).name for r in (0, 1)}
+    assert list(sharded.parent.iterdir()) == [sharded]
+    assert load_plan(sharded / "plan.json") == plan(llama, tp=2)
+    whole, own = load_file(llama / "model.safetensors"), load_file(rank_file(sharded, 1))
+    halves = [whole[f"model.layers.0.self_attn.{part}_proj.weight"].chunk(2)[1] for part in "qkv"]
+    assert torch.equal(own[QKV], torch.cat(halves).bfloat16())
+    down = "model.layers.3.mlp.down_proj.weight"
+    assert torch.equal(own[down], whole[down][:, 128:].bfloat16())
+
+    layer = QKVParallelLinear(128, 16, 8, 2, False, tp_rank=1, tp_size=2, use_presharded_weights=True)
+    layer.weight_loader(layer.weight, own[QKV])
+    assert torch.equal(layer.weight, own[QKV].float())
+
+
+def test_an_export_verifies_with_its_original_and_alone(llama, sharded):
+    assert_all_pass(verified(llama, against=sharded))
+    alone = verified(sharded)
+    assert_all_pass(alone)
+    assert alone.checkpoint.kind == "rebuilt"
+
+
+def test_swapped_files_fail_with_tensor_and_ranks(llama, sharded, tmp_path):
+    folder = shutil.copytree(sharded, tmp_path / "swapped")
+    for rank in (0, 1):
+        shutil.copyfile(rank_file(sharded, rank), rank_file(folder, 1 - rank))
+    words = detail(verified(llama, {"tp": 2}, against=folder), "bytes")
+    assert words.startswith("On rank 0, model.embed_tokens.weight[0:256, 0:128] should hold")
+    assert not verified(folder).ok
+
+
+def test_another_loaders_wrong_head_is_traced(llama, sharded, tmp_path):
+    ranks = [load_file(rank_file(sharded, rank)) for rank in (0, 1)]
+    ranks[1][QKV][64:80] = ranks[0][QKV][64:80]
+    for rank, tensors in enumerate(ranks):
+        save_file(tensors, rank_file(tmp_path, rank))
+    report = verified(llama, {"tp": 2}, against=tmp_path)
+    key = "model.layers.0.self_attn.k_proj.weight"
+    assert detail(report, "bytes").startswith(f"On rank 1, {QKV}[64:80, 0:128] should hold {key}[16:32, 0:128]")
+    assert f"it holds {key}[0:16, 0:128] instead, which belongs on rank 0" in detail(report, "bytes")
+    assert statuses(report)["logits"] == "failed"
+
+    del ranks[1][QKV]
+    save_file(ranks[1], rank_file(tmp_path, 1))
+    report = verified(llama, {"tp": 2}, against=tmp_path)
+    assert f"On rank 1, {QKV} is in the plan" in detail(report, "bytes") and statuses(report)["logits"] == "not_run"
+    with pytest.raises(InputError, match="for rank 2"):
+        verified(llama, {"tp": 4}, against=tmp_path)
+
+
+def test_stages_and_parts_in_vllms_naming(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "PART_BYTES", 100_000)
+    folder = exported(llama, tmp_path / "out", tp=2, pp=2, vllm_state=True)
+    parts = [load_file(path) for path in folder.glob("model-pp-1-tp-0-part-*.safetensors")]
+    names = {name for part in parts for name in part}
+    assert len(parts) > 1 and {"lm_head.weight", "model.layers.3.self_attn.attn._k_scale"} <= names
+    assert "model.embed_tokens.weight" not in names
+    assert_all_pass(verified(llama, against=folder))
+
+
+def test_quantized_experts_survive_the_round_trip(tmp_path):
+    quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    sizes = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    config = models.QWEN3_MOE | sizes | {"quantization_config": quantization}
+    config_file(source := tmp_path / "model", config)
+    sources = plan(config).placement.build(Mesh(), "meta").sources()
+    write_tensors(synthetic_tensors(sources, torch.bfloat16), source)
+    folder = exported(source, tmp_path / "out", tp=2, ep=2)
+    assert_all_pass(verified(source, against=folder))
+    assert_all_pass(verified(folder))
+    with pytest.raises(InputError, match="dense, unquantized"):
+        exported(source, tmp_path / "state", vllm_state=True)
+
+
+def test_names_and_shapes_are_those_of_vllms_record(shared, tmp_path):
+    from planner.checkpoint.download import download_checkpoint
+
+    folder = exported(download_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "out", tp=3)
+    cases = json.loads((shared / "engines/vllm/HuggingFaceTB--SmolLM2-135M-Instruct.json").read_text())["cases"]
+    case = next(case for case in cases if case["layout"]["tp"] == 3 and case.get("params"))
+    stored = open_checkpoint(rank_file(folder, case["rank"])).tensors
+    first_layer = {
+        name: [t.dtype, list(t.shape)] for name, t in stored.items() if ".0." in name or "layers" not in name
+    }
+    assert first_layer == case["params"]
+
+
+def test_nothing_is_overwritten_or_half_written(llama, sharded, tmp_path):
+    with pytest.raises(InputError, match="is the checkpoint itself"):
+        exported(llama, llama)
+    with pytest.raises(InputError, match="not an empty folder"):
+        exported(llama, sharded)
+    broken = shutil.copytree(llama, tmp_path / "model")
+    tensors = load_file(llama / "model.safetensors")
+    del tensors["model.layers.3.mlp.up_proj.weight"]
+    save_file(tensors, broken / "model.safetensors")
+    with pytest.raises(CheckpointMismatch, match=r"layers\.3\.mlp\.up_proj"):
+        exported(broken, tmp_path / "out", pp=2)
+    assert list(tmp_path.iterdir()) == [broken]
+
+
+def test_a_version_1_export_still_verifies():
+    assert_all_pass(verified(Path(__file__).parents[1] / "stored/sharded-v1"))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from math import lcm
 from typing import TypedDict
 
 import torch
+from torch import nn
 
 from layers.formats.base import QuantConfig
 from layers.formats.rules import PLAIN_RULES, FormatRules
@@ -29,7 +30,10 @@ class PlainOptions(TypedDict):
 
 @dataclass(frozen=True)
 class Build:
-    """`stores` says whether the checkpoint has a module or tensor of some name, where its headers are at hand."""
+    """Where a checkpoint's headers are at hand, `stores` says whether it has a module or tensor of some name.
+
+    `towers` keeps the towers of meta builds, which many ranks and layouts have in common.
+    """
 
     mesh: Mesh = field(default_factory=Mesh)
     habits: Habits = field(default_factory=Habits)
@@ -40,6 +44,8 @@ class Build:
     format_rules: FormatRules = PLAIN_RULES
     pad: bool = False
     stores: Callable[[str], bool] | None = None
+    stored_shape: Callable[[str], tuple[int, ...] | None] | None = None
+    towers: dict[Hashable, nn.Module] | None = None
 
     @property
     def pad_to(self) -> int | None:

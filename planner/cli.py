@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -18,8 +17,7 @@ HELP = "Plan, draw and confirm how vLLM and SGLang shard a model over GPUs. With
 def build_app() -> typer.Typer:
     app = typer.Typer(help=HELP, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     for name in COMMANDS:
-        if find_spec(f"planner.commands.{name}"):
-            app.command(name)(import_module(f"planner.commands.{name}").command)
+        app.command(name)(import_module(f"planner.commands.{name}").command)
     return app
 
 

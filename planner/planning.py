@@ -72,19 +72,20 @@ def plan(
     if pad and model.engine.name != "torch":
         raise InputError(f"{model.engine} does not pad heads or widths on a GPU: pad needs the torch engine.")
     partition = read_partition(pp_partition, layout.pp, len(model.spec.blocks))
-    try:
-        placement = place(model, layout, partition, bool(pad), bool(all_to_all))
-    except ShardError as error:
-        raise refusal(model, layout, error, bool(pad)) from None
+    path = str(model_path) if model_path else model.source.hub_id
     options = {
         "dtype": dtype and dtype_name(model.dtype),
         "kv_dtype": kv_dtype and dtype_name(model.kv_dtype),
         "quantization": quantization and str(quantization).strip().lower(),
-        "model_path": str(model_path) if model_path else model.source.hub_id,
+        "model_path": path,
         "pp_partition": partition,
         "replicas": replicas,
         "pad": bool(pad),
         "all_to_all": bool(all_to_all),
     }
-    assessment = Assessment(Footprint(placement), hardware, workload, replicas, options["model_path"])
-    return Plan(plan_document(placement, assessment, options), placement)
+    try:
+        placement = place(model, layout, partition, bool(pad), bool(all_to_all))
+        assessment = Assessment(Footprint(placement), hardware, workload, replicas, path)
+        return Plan(plan_document(placement, assessment, options), placement)
+    except ShardError as error:
+        raise refusal(model, layout, error, bool(pad)) from None

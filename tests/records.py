@@ -12,6 +12,8 @@ from tests.support import SHARED
 
 # The engines add a few scalars for the attention kernels, which no checkpoint tensor here fills.
 KERNEL_SCALARS = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
+# vLLM holds one-byte exponents as plain bytes.
+SAME_BYTES = {"float8_e8m0fnu": "uint8"}
 
 
 def record_names():
@@ -63,22 +65,27 @@ def parameter_differences(document, case):
     """Names, dtypes and shapes. A parameter of a few scalars may be laid out otherwise."""
     layers = range(*document["ranks"][case["rank"]]["layers"])
     ours = {
-        entry["name"].replace("{layer}", str(layer)): [entry["dtype"], entry["shape"]]
+        entry["name"].replace("{layer}", str(layer)): [SAME_BYTES.get(entry["dtype"], entry["dtype"]), entry["shape"]]
         for entry in document["parameters"]
         if case["rank"] in entry["ranks"]
         for layer in [n for span in entry.get("layers", ()) for n in range(*span) if n in layers] or [0]
     }
     for name, expected in (case.get("params") or {}).items():
         scalars = name.endswith(("_shape", "input_scale", "_scale_2")) and name in ours
-        if ours.get(name) != expected and not scalars and not KERNEL_SCALARS.search(name):
+        if (
+            ours.get(name) != [SAME_BYTES.get(expected[0], expected[0]), expected[1]]
+            and not scalars
+            and not KERNEL_SCALARS.search(name)
+        ):
             yield f"param {name} {ours.get(name)} != {expected}"
 
 
 def differences(name):
     """For each layout of a record, how our plan differs from it."""
     found, plans = {}, {}
+    doubtful = [case["layout"] for case in record(name)["cases"] if case.get("caveat")]
     for case in record(name)["cases"]:
-        if case.get("caveat"):
+        if case["layout"] in doubtful:
             continue
         layout = layout_name(case["layout"])
         if layout not in plans:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +11,13 @@ from torch import Tensor, nn
 from layers.attention.core import AttentionCore
 from layers.build import Build
 from layers.cache import Cache
+from layers.constants import Constants
 from layers.cuts import Cut, Heads, ceil_div
+from layers.errors import ShardError
+from layers.formats.base import UNQUANTIZED
+from layers.formats.stored import INPUT, OUTPUT
 from layers.linear import ColumnParallelLinear, MergedColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from layers.loadable import Source
 from layers.norm import LayerNorm, NormSpec
 from layers.parallel.group import Collective
 from layers.parts import Mixer
@@ -32,6 +38,8 @@ class IndexerSpec:
     heads: int
     head_size: int
     top_k: int
+    interleaved: bool = False
+    fuses_inputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,16 +63,44 @@ class LatentAttentionSpec:
         return LatentAttention(self, build, prefix)
 
 
+class _KeysAndWeights(MergedColumnParallelLinear):
+    """The indexer's two input projections as one 16-bit weight. FP8 keys are copied as codes, and scaled afterwards."""
+
+    def __init__(self, spec: IndexerSpec, hidden: int, build: Build, prefix: str) -> None:
+        options = build.linear(f"{prefix}.wk_weights_proj", parts=("wk", "weights_proj"), quantized=False)
+        super().__init__(hidden, (spec.head_size, spec.heads), False, **options)
+        keys = self.checkpoint_modules[0]
+        self.key_method = build.quant_config.method_for([keys]) if build.quant_config else UNQUANTIZED
+        self.key_codes, *scales = self.key_method.stored_tensors()
+        if self.key_codes.dims != (OUTPUT, INPUT):
+            raise ShardError(f"{keys}: {self.key_method.name} weights cannot be widened to join weights_proj")
+        self.scales = Constants(
+            *scales, geometry=self.geometry._replace(parts=self.geometry.parts[:1]), **build.plain(keys)
+        )
+
+    def sources(self) -> Iterator[Source]:
+        keys, weights = super().sources()
+        yield from (keys._replace(dtype=self.key_codes.dtype, method=None), weights)
+
+    def process_weights_after_loading(self) -> None:
+        keys = self.get_parameter("weight")[: self.geometry.parts[0].size]
+        tensors = {"weight": keys, **dict(self.scales.named_parameters())}
+        keys.copy_(self.key_method.local_weight(tensors, self.geometry._replace(parts=self.geometry.parts[:1])))
+
+
 class Indexer(nn.Module):
     """Whole on every rank. It is loaded and counted; it has no forward."""
 
     def __init__(self, spec: IndexerSpec, hidden: int, q_rank: int, build: Build, prefix: str) -> None:
         super().__init__()
         self.wq_b = ReplicatedLinear(q_rank, spec.heads * spec.head_size, False, **build.linear(f"{prefix}.wq_b"))
-        self.wk = ReplicatedLinear(hidden, spec.head_size, False, **build.linear(f"{prefix}.wk"))
-        self.weights_proj = ReplicatedLinear(
-            hidden, spec.heads, False, **build.linear(f"{prefix}.weights_proj", quantized=False)
-        )
+        if spec.fuses_inputs:
+            self.wk_weights_proj = _KeysAndWeights(spec, hidden, build, prefix)
+        else:
+            self.wk = ReplicatedLinear(hidden, spec.head_size, False, **build.linear(f"{prefix}.wk"))
+            self.weights_proj = ReplicatedLinear(
+                hidden, spec.heads, False, **build.linear(f"{prefix}.weights_proj", quantized=False)
+            )
         self.k_norm = LayerNorm(spec.head_size, **build.plain(f"{prefix}.k_norm", torch.float32))
 
 

@@ -17,6 +17,7 @@ from layers.parallel.batch import Batch
 from layers.parallel.exchange import AcrossReplicas
 from layers.parallel.group import Collective, Group
 from layers.parallel.pipeline import StageLink
+from layers.parts import ModuleSpec
 
 if TYPE_CHECKING:
     from layers.models.spec import ModelSpec
@@ -44,11 +45,20 @@ class Ends(nn.Module):
         if has_head:
             self.head = self.build_head(build)
         towers = spec.towers if self.first or "vision" in everywhere else ()
-        self.towers = nn.ModuleList(tower.build(build, name) for name, tower in towers)
+        self.towers = nn.ModuleList(self._tower(tower, build, name) for name, tower in towers)
+
+    def _tower(self, tower: ModuleSpec, build: Build, name: str) -> nn.Module:
+        if build.towers is None:
+            return tower.build(build, name)
+        key = (name, self.mesh["attention"], self.first, build.pad)
+        if key not in build.towers:
+            build.towers[key] = tower.build(build, name)
+        return build.towers[key]
 
     def build_embedding(self, build: Build) -> VocabParallelEmbedding:
         spec, habits = self.spec, build.habits
-        options = self._table_options(build, spec.embedding_name, self.mesh[habits.embedding_scope])
+        scope = (self.mesh.layout.dp > 1 and habits.embedding_scope_with_replicas) or habits.embedding_scope
+        options = self._table_options(build, spec.embedding_name, self.mesh[scope])
         return VocabParallelEmbedding(spec.vocab, spec.hidden, habits.pad_vocabulary_to_ranks, **options)
 
     def build_head(self, build: Build) -> ParallelLMHead:

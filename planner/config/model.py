@@ -52,6 +52,7 @@ class PreparedModel:
     notices: tuple[str, ...]
     # Blocks built for any layout, which a search meets again under every number of stages.
     blocks: dict[Any, Any] = field(default_factory=dict, repr=False)
+    towers: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
     def rules(self) -> FamilyRules:
@@ -99,6 +100,10 @@ class PreparedModel:
         """The name under which the checkpoint at hand, if any, stores the tensor that the model calls `name`."""
         checkpoint = self.source.checkpoint
         return (checkpoint and stored_name(checkpoint, name)) or name
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        header = self.source.checkpoint and self.source.checkpoint.tensors.get(self.stored_name(name))
+        return header.shape if header else None
 
     def parameter_name(self, name: str) -> str:
         """The engine's name for a parameter that is `name` in the checkpoint's terms."""

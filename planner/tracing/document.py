@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from layers.cache import Cache
 from layers.moe.experts import FusedExperts
+from planner.checkpoint.expected import mismatch_warnings
 from planner.config.dtypes import dtype_name
 from planner.config.model import PreparedModel
 from planner.tracing.placement import Placement, RankLoad
@@ -41,7 +42,7 @@ def plan_document(placement: Placement, assessment: Assessment, options: Mapping
         "ranks": [_rank(placement, assessment, rank) for rank in range(placement.layout.world_size)],
         "parameters": tables.parameters(),
         "tensors": tables.tensors(),
-        "warnings": [*model.notices, *placement_warnings(placement), *assessment.warnings],
+        "warnings": [*mismatch_warnings(model), *model.notices, *placement_warnings(placement), *assessment.warnings],
     }
 
 
@@ -97,7 +98,7 @@ def _rank(placement: Placement, assessment: Assessment, rank: int) -> dict[str, 
         "kv_bytes_per_token": load.kv_bytes_per_token,
         "state_bytes_per_request": load.state_bytes_per_request,
         "kv_tokens": assessment.kv_tokens,
-        "memory": {**assessment.memory(rank), "padding": load.padding_bytes, "replicated": load.replicated_bytes},
+        "memory": assessment.memory(rank),
     }
 
 

@@ -14,7 +14,7 @@ from layers.block import Block
 from layers.constants import Constants
 from layers.formats.base import LinearMethod
 from layers.linear import LinearBase
-from layers.loadable import Loadable, loadables
+from layers.loadable import Held, Loadable, loadables
 from layers.models.ends import Ends
 from layers.moe.experts import FusedExperts
 
@@ -29,7 +29,8 @@ class Holding(NamedTuple):
     role: Role
 
     def parameters(self) -> list[tuple[str, Tensor]]:
-        return [(name, self.module.get_parameter(name)) for name in self.module.held]
+        own = self.module._parameters
+        return [(name, param) for name in self.module.held if (param := own[name]) is not None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,7 @@ class Piece(Generic[Module]):
     def replicated_bytes(self) -> int:
         """What this rank holds, padding aside, beyond an equal share of the stage's weights."""
         whole = sum(
-            prod(loading.disk_shape(*module.held[name])) * param.element_size() * _copies_on_disk(module)
+            _whole_elements(module.held[name]) * param.element_size() * _copies_on_disk(module)
             for module, role in self.holdings
             if role != "buffer"
             for name, param in Holding(module, role).parameters()
@@ -86,6 +87,12 @@ class Piece(Generic[Module]):
 
     def _bytes(self, role: Role) -> int:
         return sum(param.nbytes for held in self.holdings if held.role == role for _, param in held.parameters())
+
+
+def _whole_elements(held: Held) -> int:
+    """Part by part, since parts that end inside a block have no fused form on disk."""
+    parts = range(len(held.geometry.parts)) if held.stored.fusing != "shared" else range(1)
+    return sum(prod(loading.disk_shape(*held, part)) for part in parts or [None])
 
 
 def _copies_on_disk(module: Loadable) -> int:

@@ -145,6 +145,8 @@ class Placement:
             self.format_rules,
             self.pad,
             model.stores,
+            model.stored_shape,
+            model.towers if device == "meta" else None,
         )
 
     def collectives(self, rank: int, batch: Batch, only_layers: Collection[int] | None = None) -> Counter[Collective]:

@@ -194,7 +194,7 @@ def _blocks(source: Source) -> tuple[int | None, ...]:
     dims = [dim for stored in source.method.stored_tensors() for dim in stored.dims if isinstance(dim, Along)]
     blocks: list[int | None] = [None] * (len(source.shape) - len(source.stored.dims))
     for dim in source.stored.dims:
-        if isinstance(dim, int):
+        if not isinstance(dim, Along):
             blocks.append(None)
             continue
         block = max(other.per for other in dims if other.axis == dim.axis)

@@ -41,7 +41,10 @@ MODELS = {
         {"tie_word_embeddings": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}},
     ),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-    "llama-dynamic": ("llama", {"max_position_embeddings": 8, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    "llama-dynamic": (
+        "llama",
+        {"max_position_embeddings": 8, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    ),
     "mistral": ("mistral", {"sliding_window": 4}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 16, "rope_parameters": YARN, "tie_word_embeddings": True}),
@@ -123,7 +126,9 @@ SHARDED = [
 ]
 
 
-@pytest.mark.parametrize(("name", "engine", "layout", "options"), SHARDED, ids=[f"{n}-{e}-{l}" for n, e, l, _ in SHARDED])  # noqa: E741
+@pytest.mark.parametrize(
+    ("name", "engine", "layout", "options"), SHARDED, ids=[f"{n}-{e}-{l}" for n, e, l, _ in SHARDED]
+)
 def test_sharded_logits_match_transformers(tiny, name, engine, layout, options):
     folder, expected = tiny(name)
     assert_matches(expected, our_logits(folder, layout, engine, **options))

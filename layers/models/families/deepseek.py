@@ -106,7 +106,12 @@ def _indexed_layers(fields: Fields) -> list[bool]:
 
 def describe_sparse(fields: Fields) -> ModelSpec:
     plain = replace(read_latent_attention(fields), sparse=True)
-    indexer = IndexerSpec(fields.size("index_n_heads"), fields.size("index_head_dim"), fields.size("index_topk"))
+    indexer = IndexerSpec(
+        fields.size("index_n_heads"),
+        fields.size("index_head_dim"),
+        fields.size("index_topk"),
+        fields.flag("indexer_rope_interleave"),
+    )
     kinds = plain, replace(plain, indexer=indexer)
     layers = zip(_indexed_layers(fields), feed_forwards(fields), strict=True)
     blocks = [read_block(fields, kinds[indexed], mlp) for indexed, mlp in layers]

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import torch
 
+from layers.attention.latent import LatentAttentionSpec
+from layers.block import BlockSpec
 from layers.errors import ShardError
 from layers.models.spec import ModelSpec
 from layers.parallel.layout import Layout
@@ -38,6 +40,18 @@ def check_tied_head_is_reachable(spec: ModelSpec, layout: Layout) -> None:
             f"with pp {layout.pp} the model builds, but its head is tied to the embedding on the first stage, "
             "so the last stage cannot give logits"
         )
+
+
+def _with_fused_indexer_inputs(spec: ModelSpec) -> ModelSpec:
+    """SGLang's kernel for the indexer's keys and head weights together rotates neighbouring pairs only."""
+
+    def adapted(block: BlockSpec) -> BlockSpec:
+        mixer = block.mixer
+        if isinstance(mixer, LatentAttentionSpec) and mixer.indexer and mixer.indexer.interleaved:
+            return replace(block, mixer=replace(mixer, indexer=replace(mixer.indexer, fuses_inputs=True)))
+        return block
+
+    return replace(spec, blocks=tuple(map(adapted, spec.blocks)))
 
 
 VLLM_DEEPSEEK = FamilyRules({"attention_reduce_scatters": True}, shares_tokens=True)
@@ -76,7 +90,9 @@ VLLM = {
 SGLANG_LLAMA = FamilyRules(HEAD_EVERYWHERE, check=check_tied_head_is_reachable, has_data_parallel_attention=False)
 SGLANG_GEMMA = FamilyRules(has_pipeline=False, has_data_parallel_attention=False, fallback_dtype=torch.bfloat16)
 SGLANG_DEEPSEEK = FamilyRules(
-    renames=((r"\.fused_qkv_a_proj\.", ".fused_qkv_a_proj_with_mqa."),), check=check_experts_outnumber_ranks
+    adapt=_with_fused_indexer_inputs,
+    renames=((r"\.fused_qkv_a_proj\.", ".fused_qkv_a_proj_with_mqa."),),
+    check=check_experts_outnumber_ranks,
 )
 SGLANG_FUSING_DEEPSEEK = replace(
     SGLANG_DEEPSEEK, fuses_shared_expert=lambda spec, layout: layout.ep == 1 and spec.experts == FUSED_DEEPSEEK_EXPERTS
@@ -97,7 +113,9 @@ SGLANG = {
     "deepseek_v32": SGLANG_DEEPSEEK,
     "glm_moe_dsa": SGLANG_FUSING_DEEPSEEK,
     "glm4_moe": FamilyRules(
-        HEAD_EVERYWHERE, check=check_experts_outnumber_ranks, fuses_shared_expert=lambda spec, layout: layout.ep == 1
+        HEAD_EVERYWHERE | {"router_dtype": torch.float32},
+        check=check_experts_outnumber_ranks,
+        fuses_shared_expert=lambda spec, layout: layout.ep == 1,
     ),
     "minimax_m2": FamilyRules(
         {"on_every_stage": frozenset({"embedding"}), "router_dtype": torch.float32},
@@ -108,5 +126,5 @@ SGLANG = {
         HEAD_EVERYWHERE, renames=((r"\.(w13|w2)_bias$", r".\1_weight_bias"),), fallback_dtype=torch.bfloat16
     ),
     "gemma2": SGLANG_GEMMA,
-    "gemma3_text": SGLANG_GEMMA,
+    "gemma3_text": replace(SGLANG_GEMMA, habits={"embedding_scope": "alone"}),
 }

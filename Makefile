@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: run test lint wheel-check
+
+run: .venv/installed
+	$(BIN)/shardlens
+
+test: .venv/installed-dev
+	@sh scripts/ensure-chromium.sh
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -q -rs
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-check: .venv/installed-dev
+	@sh scripts/ensure-chromium.sh
+	$(BIN)/python scripts/check_install.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable '.[gguf]'
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,1 @@
+"""Maintenance scripts; none is part of the package."""

@@ -1,6 +1,7 @@
 """BERT: an encoder. Every token sees every other, and nothing is cached."""
 
 from dataclasses import replace
+from functools import partial
 
 from layers.attention.grouped import AttentionSpec
 from layers.errors import ConfigError
@@ -14,9 +15,8 @@ from layers.norm import NormSpec
 DEFAULTS = {
     "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
     "vocab_size": 30522, "max_position_embeddings": 512, "type_vocab_size": 2, "hidden_act": "gelu",
-    "layer_norm_eps": 1e-12, "position_embedding_type": "absolute", "tie_word_embeddings": True,
+    "layer_norm_eps": 1e-12, "position_embedding_type": "absolute",
 }  # fmt: skip
-MASKED = "BertForMaskedLM"
 
 
 def _block(fields: Fields) -> PostNormBlockSpec:
@@ -38,12 +38,11 @@ def _block(fields: Fields) -> PostNormBlockSpec:
     )  # fmt: skip
 
 
-def describe(fields: Fields) -> ModelSpec:
+def describe(fields: Fields, masked: bool = False) -> ModelSpec:
     fields.text("position_embedding_type", choices=("absolute",))
     for name in ("is_decoder", "add_cross_attention"):
         if fields.flag(name):
             raise ConfigError(f"{name} is not supported")
-    masked = MASKED in str(fields.values.get("architectures"))
     body = "bert." if masked else ""
     model = read_model(
         fields,
@@ -60,4 +59,9 @@ def describe(fields: Fields) -> ModelSpec:
     )
 
 
-FAMILIES = (Family("bert", "BERT", ("BertModel", MASKED), describe, DEFAULTS),)
+FAMILIES = (
+    Family("bert", "BERT", ("BertModel",), describe, DEFAULTS),
+    Family(
+        "bert", "BERT", ("BertForMaskedLM",), partial(describe, masked=True), DEFAULTS | {"tie_word_embeddings": True}
+    ),
+)

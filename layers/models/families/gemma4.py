@@ -112,8 +112,8 @@ def describe_text(fields: Fields) -> ModelSpec:
     gate, blocks = _input_gate(hidden, input_size) if input_size else None, []
     for layer, slide in enumerate(slides):
         borrows = layer >= len(slides) - borrowers
-        halves = _attention(fields, layer, slide, borrows), _feed_forward(fields, borrows)
-        blocks.append(Gemma4BlockSpec(**vars(read_block(fields, *halves, **SANDWICH_NORMS)), extras=gate))
+        mixer, mlp = _attention(fields, layer, slide, borrows), _feed_forward(fields, borrows)
+        blocks.append(Gemma4BlockSpec(**vars(read_block(fields, mixer, mlp, **SANDWICH_NORMS)), extras=gate))
     softcap = fields.optional_number("final_logit_softcapping")
     model = read_model(fields, blocks, embedding_scale=hidden**0.5, logit_softcap=softcap)
     if input_size or borrowers:

@@ -1,12 +1,14 @@
 """Qwen3-VL: Qwen3 or Qwen3-MoE behind a vision tower."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from layers.build import Build
 from layers.models.common import decoder_defaults, under_prefix
 from layers.models.families import qwen3, qwen_moe
 from layers.models.fields import Fields
 from layers.models.registry import Family
 from layers.models.spec import ModelSpec
+from layers.moe.layer import Moe, MoeSpec
 from layers.vision.qwen3_vl import qwen3_vl_towers
 
 DENSE_DEFAULTS = decoder_defaults(
@@ -16,6 +18,19 @@ MOE_DEFAULTS = decoder_defaults(
     2048, 5632, 24, 16, 151936, 128000, num_key_value_heads=16, rope_theta=5e5, decoder_sparse_step=1,
     num_experts=60, num_experts_per_tok=4, moe_intermediate_size=1408,
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class EitherWayMoeSpec(MoeSpec):
+    """Published checkpoints stack the experts transposed, and transformers 5 does not. Only their shapes tell."""
+
+    def build(self, build: Build, prefix: str) -> Moe:
+        experts = self.experts
+        shapes = [
+            build.stored_shape and build.stored_shape(f"{prefix}.experts.{name}_proj") for name in ("gate_up", "down")
+        ]
+        plain = [(experts.count, 2 * experts.width, experts.hidden), (experts.count, experts.hidden, experts.width)]
+        return Moe(replace(self, experts=replace(experts, transposed=shapes != plain)), build, prefix)
 
 
 def _with_tower(fields: Fields, text: ModelSpec) -> ModelSpec:
@@ -30,7 +45,12 @@ def describe_moe(fields: Fields) -> ModelSpec:
     text = fields.text_config(MOE_DEFAULTS)
     # This family always normalizes its routing weights, and has no field that says so.
     text = replace(text, values={**text.values, "norm_topk_prob": True})
-    return _with_tower(fields, qwen_moe.describe_qwen3(text, stacked=True, transposed=True))
+    model = qwen_moe.describe_qwen3(text, stacked=True)
+    blocks = (
+        replace(block, feed_forward=EitherWayMoeSpec(**vars(block.feed_forward))) if block.experts else block
+        for block in model.blocks
+    )
+    return _with_tower(fields, replace(model, blocks=tuple(blocks)))
 
 
 FAMILIES = (

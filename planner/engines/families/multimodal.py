@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch import nn
 
 from layers.build import Build
-from layers.formats.base import Uniform
+from layers.formats.base import UNQUANTIZED, LinearMethod, QuantConfig
 from layers.models.spec import ModelSpec
 from layers.vision import gemma4, siglip
 from layers.vision.pieces import Change, Piece, Projection, SelfAttention, Table, TowerSpec, TwoLayers
@@ -63,18 +63,28 @@ class _WholeIfUneven(TowerSpec):
 
 
 @dataclass(frozen=True)
-class _Fp8UnlessNamed(TowerSpec):
-    """vLLM matches an FP8 checkpoint's skip list by whole layer names, so an entry for the tower skips nothing.
+class _SkippedByWholeName(QuantConfig):
+    """vLLM matches an FP8 checkpoint's skip list by whole layer names, so an entry for the `tower` skips nothing."""
 
-    The tower's layers then take the format of `like`. A checkpoint at hand is planned as it is stored.
-    """
+    quantization: Quantization
+    tower: str
+    method: LinearMethod
+
+    def method_for(self, modules: Sequence[str]) -> LinearMethod:
+        skips = self.quantization.skips
+        return UNQUANTIZED if skips(modules[0]) and not skips(self.tower) else self.method
+
+
+@dataclass(frozen=True)
+class _Fp8UnlessNamed(TowerSpec):
+    """Its layers take the format of the module `like`. A checkpoint at hand is planned as it is stored."""
 
     like: str = ""
 
     def build(self, build: Build, prefix: str) -> nn.Module:
-        quantization = build.quant_config
-        if isinstance(quantization, Quantization) and quantization.name.startswith("fp8") and not build.stores:
-            build = replace(build, quant_config=Uniform(quantization.method_for([self.like])))
+        settings = build.quant_config
+        if isinstance(settings, Quantization) and settings.name.startswith("fp8") and not build.stores:
+            build = replace(build, quant_config=_SkippedByWholeName(settings, prefix, settings.method_for([self.like])))
         return super().build(build, prefix)
 
 

@@ -18,6 +18,9 @@ def whole_numbers(text: str) -> list[int]:
     return [int(part) for part in re.split(r"[,\s]+", text.strip(" []()"))]
 
 
+_KINDS: dict[object, str] = {int: "a whole number", float: "a number", whole_numbers: "whole numbers with commas"}
+
+
 def _cards(text: str) -> list[str]:
     """As a list, a GPU's name is never taken for a file's, or for a request to look at this machine."""
     return text.split(",")
@@ -83,8 +86,7 @@ def parsed(name: str, text: str, control: Control | None = None) -> Any:
     try:
         return control.parse(text.strip())
     except ValueError:
-        kind = {int: "a whole number", float: "a number"}.get(control.parse, "whole numbers with commas between them")  # type: ignore[call-overload]
-        raise InputError(f"{control.label} must be {kind}, not {text[:40]!r}.") from None
+        raise InputError(f"{control.label} must be {_KINDS[control.parse]}, not {text[:40]!r}.") from None
 
 
 def keywords_of(inputs: Mapping[str, str]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def section(heading: str, help_line: str) -> str:
 
 
 def caption(heading: str, help_line: str) -> str:
-    return f'<div class="sl-caption"><b>{escape(heading)}</b>{hint(help_line)}</div>'
+    return f'<div class="sl-caption"><b>{escape(heading).replace(".", ".<wbr>")}</b>{hint(help_line)}</div>'
 
 
 def table(rows: Sequence[Mapping[str, object]], numeric: Collection[str] = ()) -> str:

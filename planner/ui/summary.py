@@ -71,7 +71,7 @@ def headline(view: PlanView) -> str:
 def placement_pictures(view: PlanView) -> list[Picture]:
     pictures = []
     if any(rank["attention"] for rank in view.ranks):
-        about = "The heads that each rank of one attention replica holds. With fewer KV heads than ranks, the cache is duplicated."
+        about = "The heads that each rank of one attention replica holds. Ranks with the same KV head cache it alike."
         pictures.append(Picture("Heads over ranks", about, heads_figure(view)))
     if any(map(holds_experts, view.ranks)):
         about = "Ranks side by side hold different experts. Ranks above one another each hold a slice of the same ones."
@@ -90,10 +90,12 @@ def placement_pictures(view: PlanView) -> list[Picture]:
 def tensor_caption(focus: Focus, role: str = "In the checkpoint") -> str:
     entry = focus.entry
     about = f"{role} · {shape_text(entry['shape'])} · {entry['dtype']}"
-    for axis, block in enumerate(entry.get("blocks") or ()):
-        if block:
-            step = edge_step(entry["shape"][axis], block)
-            about += f" · blocks of {block} on axis {axis}" + f" (one edge in {step} drawn)" * (step > 1)
+    blocks = [block or 1 for block in entry.get("blocks", ())]
+    if max(blocks, default=1) > 1:
+        thinned = any(
+            block > 1 and edge_step(size, block) > 1 for size, block in zip(entry["shape"], blocks, strict=True)
+        )
+        about += f" · lines mark {'some ' * thinned}edges of its {shape_text(blocks)} blocks"
     return markup.caption(focus.name, about)
 
 
@@ -117,7 +119,8 @@ def collectives_table(view: PlanView, phase: str) -> str:
         {
             **({"Stage": entry["stage"]} if view.layout.pp > 1 else {}),
             "Collective": entry["op"].replace("_", "-"),
-            "Group": f"{entry['group'].replace('_', ' ')}, {len(entry['groups'][0])} ranks",
+            "Group (ranks)": f"{entry['group'].replace('_', ' ')} ({len(entry['groups'][0])})",
+            "For": entry["purpose"].replace("_", " "),
             "Calls": count_text(entry["count"]),
             "Message": format_bytes(entry["message_bytes"]),
             "Sent by a rank": format_bytes(entry["wire_bytes"]),

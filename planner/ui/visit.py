@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 UPLOADED = "Uploaded model"
-PROFILE = "Uploaded profile"
+PROFILE = "Custom cards"
 _FOCUS = ("layer", "tensor", "expert", "rank")
 _LINKED = ("model", *CONTROLS, *_FOCUS)
 _OPENING = {"model": DEFAULT_PRESET, "tp": "8"}
@@ -87,9 +87,7 @@ class Visit:
         keywords = keywords_of(self.inputs)
         if self.get("gpu") == PROFILE:
             if self.profile is None:
-                raise InputError(
-                    "This link was made with an uploaded hardware profile. Upload it again, or pick a GPU."
-                )
+                raise InputError("This link was made with custom cards. Upload their profile again, or pick a GPU.")
             keywords["gpu"] = self.profile
         return keywords | ({"startup_log": self.startup_log} if self.startup_log else {})
 

@@ -12,6 +12,7 @@ from planner.ui import markup
 from planner.ui.controls import CONTROLS, Control
 from planner.ui.visit import Visit
 
+_LAUNCH_LINES = 2
 _CHART = {"displayModeBar": False, "doubleClick": False}
 
 
@@ -100,9 +101,12 @@ def grid(rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def launch(commands: Mapping[str, Any]) -> None:
-    for line in commands["commands"]:
-        if len(commands["commands"]) > 1:
-            st.html(markup.hint(line["where"]))
-        st.code(line["command"], language="bash", wrap_lines=True)
+    lines = commands["commands"]
+    for place, line in enumerate(lines):
+        if place in (0, _LAUNCH_LINES):
+            box = st.expander(f"{len(lines) - place} more commands") if place else st.container()
+        if len(lines) > 1:
+            box.html(markup.hint(line["where"]))
+        box.code(line["command"], language=None, wrap_lines=True)
     if commands["notes"]:
         st.html(markup.notes(commands["notes"]))

@@ -102,7 +102,7 @@ def traffic_figure(view: PlanView, phase: str) -> go.Figure:
     }
     return figure(
         [heatmap],
-        420,
+        470,
         xaxis={"title": {"text": "to rank"}, **ticks},
         yaxis={"title": {"text": "from rank"}, "autorange": "reversed", "scaleanchor": "x", **ticks},
     )
@@ -133,7 +133,7 @@ def tradeoff_figure(layouts: Sequence[Entry]) -> go.Figure:
     def points(places: Sequence[int], name: str, **style: Any) -> dict[str, Any]:
         chosen = [layouts[place] for place in places]
         hover = [
-            f"{place + 1}. {layout['label']}\n{count_text(layout['requests'])} requests, "
+            f"#{place + 1} · {layout['label']}\n{count_text(layout['requests'])} requests, "
             f"{seconds_text(layout['decode_seconds'])} a decode step"
             for place, layout in zip(places, chosen, strict=True)
         ]

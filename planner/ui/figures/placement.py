@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 OUTSIDE = "outside"  # stands for the tensors that are in no layer
 _GPUS_IN_ROW = 16
+_QUANTIZATION_STATE = re.compile(r"(scale|zero|g_idx|weight_shape|absmax|quant_map|quant_state\.)[^.]*$")
 _GROUPS: dict[Scope, str] = {
     "attention": "attention group",
     "expert_tensor": "splits its experts with",
@@ -34,7 +36,7 @@ def cluster_figure(view: PlanView) -> go.Figure:
         nodes.setdefault(rank["memory"]["node"], []).append(rank)
     widest = max(map(len, nodes.values()))
     in_row = max(1, _GPUS_IN_ROW * (2 if len(view.ranks) > 64 else 1) // widest)
-    kinds = (("stage", "stage", layout.pp), ("dp_rank", "replica", layout.dp), ("ep_rank", "experts", layout.ep))
+    kinds = (("stage", "stage", layout.pp), ("dp_rank", "replica", layout.dp), ("ep_rank", "expert group", layout.ep))
     # A band says nothing new where each GPU is a group of its own.
     bands = [(key, name) for key, name, size in kinds if 1 < size < layout.stage_size or (key == "stage" and size > 1)]
     pitch = 2 + 0.62 * len(bands)
@@ -51,10 +53,10 @@ def cluster_figure(view: PlanView) -> go.Figure:
             start, y = left, top + 1.7 + 0.62 * row
             for (_, value), run in groupby((rank["stage"], rank[key]) for rank in ranks):
                 stop = start + len(list(run))
-                label = f"{'expert group' if name == 'experts' else name} {value}"
+                label = f"{name} {value}"
                 tiles.append(Tile((start, stop), (y, y + 0.62), NEUTRALS[2 * row + value % 2], label))
                 start = stop
-    return tile_figure(tiles, round(34 * max(tile.y[1] for tile in tiles)) + 12, HIDDEN, HIDDEN)
+    return tile_figure(tiles, round(38 * max(tile.y[1] for tile in tiles)) + 12, HIDDEN, HIDDEN)
 
 
 def _about_rank(view: PlanView, rank: Entry) -> str:
@@ -107,7 +109,7 @@ def stages_figure(view: PlanView) -> go.Figure:
         hover = f"{label}\n{ranks_text(ranks)}\n{format_bytes(rank['weight_bytes'])} of weights on rank {ranks[0]}"
         colour = rank_colour(ranks[0]) if size == 1 else NEUTRALS[rank["stage"] % 2]
         tiles.append(Tile(rank["layers"], (0, 1), colour, label, hover))
-    return tile_figure(tiles, 100, {"title": {"text": "layer", "font": {"size": 12}, "standoff": 4}}, HIDDEN)
+    return tile_figure(tiles, 108, {"title": {"text": "layer", "font": {"size": 12}, "standoff": 4}}, HIDDEN)
 
 
 def experts_figure(view: PlanView) -> go.Figure:
@@ -126,7 +128,7 @@ def experts_figure(view: PlanView) -> go.Figure:
             tiles.append(Tile(experts, (row, row + 1), rank_colour(number), label, hover, str(number)))
     depth = max(map(len, sharing.values()))
     x = {"title": {"text": "expert", "font": {"size": 12}, "standoff": 4}}
-    return tile_figure(tiles, 52 + min(max(21 * depth, 48), 340), x, HIDDEN)
+    return tile_figure(tiles, 56 + min(max(23 * depth, 44), 368), x, HIDDEN)
 
 
 def holds_experts(rank: Entry) -> bool:
@@ -146,13 +148,14 @@ def layers_figure(view: PlanView, chosen: int | None) -> go.Figure:
         hover = f"layer {layer}" + " · with experts" * any("expert" in name for name in names)
         tiles.append(Tile((layer, layer + 1), (0, 1), colour, "", hover, str(layer), chosen=layer == chosen))
     ticks = named_ticks({layer + 0.5: str(layer) for layer in layers[:: len(layers) // 16 + 1]})
-    return tile_figure(tiles, 70, ticks, HIDDEN)
+    return tile_figure(tiles, 76, ticks, HIDDEN)
 
 
 def layer_figure(view: PlanView, layer: int | None, chosen: str = "", rank: int | None = None) -> go.Figure:
-    """One row for each tensor of a layer, divided among the sets of ranks that read different parts of it."""
+    """A row for each weight of a layer, divided among the sets of ranks that read different parts of it."""
     tiles, names = [], {}
-    for row, entry in enumerate(view.by_layer[layer]):
+    entries = [e for e in view.by_layer[layer] if e["name"] == chosen or not _QUANTIZATION_STATE.search(e["name"])]
+    for row, entry in enumerate(entries):
         readers: dict[str, set[int]] = {}
         for shard in view.shards(Focus(entry, layer)):
             readers.setdefault(str((shard.get("experts"), shard["source"])), set()).update(shard["ranks"])

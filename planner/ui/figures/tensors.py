@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import plotly.graph_objects as go
 
-from planner.ui.figures.colours import ALARM, EMPTY, NEUTRALS, paler, rank_colour
+from planner.ui.figures.colours import ALARM, EMPTY, NEUTRALS, ink_on, paler, rank_colour
 from planner.ui.figures.tiles import Tile, colour_of, named_ticks, tile_figure
 from planner.ui.plan_view import Entry, Focus, PlanView
 from planner.ui.wording import Box, box_text, ranks_text, short_name, span
@@ -39,10 +39,11 @@ class Plane(NamedTuple):
     def place(self, box: Box) -> dict[str, Any]:
         return {"x": self._side(box, self.across), "y": self._side(box, self.down)}
 
-    def draw(self, tiles: Sequence[Tile], over: Sequence[Any] = ()) -> go.Figure:
-        x = self._axis(self.across, (edge for tile in tiles for edge in tile.x), 4)
-        y = self._axis(self.down, (edge for tile in tiles for edge in tile.y), _MOST_TICKS)
-        return tile_figure(tiles, HEIGHT, x, y, over)
+    def draw(self, tiles: Sequence[Tile], over: Sequence[Any] = (), angle: int = 0) -> go.Figure:
+        slices = [tile for tile in tiles if not tile.badge]
+        x = self._axis(self.across, (edge for tile in slices for edge in tile.x), 4)
+        y = self._axis(self.down, (edge for tile in slices for edge in tile.y), _MOST_TICKS)
+        return tile_figure(tiles, HEIGHT, x, y, over, angle)
 
     def _side(self, box: Box, axis: int | None) -> Sequence[int]:
         return (0, 1) if axis is None else box[axis]
@@ -86,7 +87,24 @@ def tensor_figure(view: PlanView, focus: Focus, rank: int | None = None) -> go.F
         )
         if badged:
             tiles += _badges(tiles[-1], ranks, across)
-    return plane.draw(tiles, _block_edges(plane, focus.entry.get("blocks")))
+    over = _block_edges(plane, focus.entry.get("blocks"))
+    if 10 < len(pieces) == len({tuple(tile.y) for tile in tiles if not tile.badge}) <= 18:
+        over.append(_thin_labels(tiles))
+        tiles = [tile._replace(label="") for tile in tiles]
+    return plane.draw(tiles, over)
+
+
+def _thin_labels(tiles: Sequence[Tile]) -> dict[str, Any]:
+    """Labels for slices that have room for a line of text, but not for the margin that a bar keeps around it."""
+    return {
+        "type": "scatter",
+        "mode": "text",
+        "x": [sum(tile.x) / 2 for tile in tiles],
+        "y": [sum(tile.y) / 2 for tile in tiles],
+        "text": [tile.label for tile in tiles],
+        "textfont": {"size": 11, "color": [ink_on(tile.colour) for tile in tiles]},
+        "hoverinfo": "skip",
+    }
 
 
 def _badges(tile: Tile, ranks: Sequence[int], upright: bool) -> list[Tile]:
@@ -116,12 +134,12 @@ def _block_edges(plane: Plane, blocks: Sequence[int | None] | None) -> list[dict
     whole = plane.place([(0, size) for size in plane.shape])
     points: dict[str, list[int | None]] = {"x": [], "y": []}
     for axis, along, other in ((plane.down, "y", "x"), (plane.across, "x", "y")):
-        if axis is not None and blocks and (block := blocks[axis]):
+        if axis is not None and blocks and (block := blocks[axis] or 1) > 1:
             stride = block * edge_step(plane.shape[axis], block)
             for edge in range(stride, plane.shape[axis], stride):
                 points[along] += [edge, edge, None]
                 points[other] += [*whole[other], None]
-    line = {"color": "rgba(20,24,36,0.22)", "width": 1}
+    line = {"color": "rgba(20,24,36,0.18)", "width": 1}
     return [{"type": "scatter", "mode": "lines", "line": line, "hoverinfo": "skip", **points}] if points["x"] else []
 
 
@@ -149,7 +167,8 @@ def parameter_figure(view: PlanView, parameter: Entry, layer: int | None, rank: 
     for box in unloaded:
         hover = f"padding: no tensor fills {box_text(box)}"
         tiles.append(Tile(**plane.place(box), colour=EMPTY, label="padding", hover=hover))
-    return plane.draw(tiles)
+    side_by_side = len({tuple(tile.x) for tile in tiles}) > max(1, len({tuple(tile.y) for tile in tiles}))
+    return plane.draw(tiles, angle=-90 if side_by_side else 0)
 
 
 def refused_cut_figure(cut: BlockCut) -> go.Figure:

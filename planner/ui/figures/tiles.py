@@ -43,6 +43,7 @@ def figure(traces: Iterable[Any], height: int, **layout: Any) -> go.Figure:
         "margin": {"l": 4, "r": 4, "t": 6, "b": 4},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
+        "minreducedheight": 30,
         "showlegend": False,
         "hoverlabel": {"align": "left"},
     }
@@ -56,7 +57,12 @@ def named_ticks(names: Mapping[float, str]) -> dict[str, Any]:
 
 
 def tile_figure(
-    tiles: Sequence[Tile], height: int, x: Mapping[str, Any], y: Mapping[str, Any], over: Sequence[Any] = ()
+    tiles: Sequence[Tile],
+    height: int,
+    x: Mapping[str, Any],
+    y: Mapping[str, Any],
+    over: Sequence[Any] = (),
+    angle: int = 0,
 ) -> go.Figure:
     """y runs downwards. A label that does not fit its tile is left to the hover."""
     tiles = sorted(tiles, key=lambda tile: (tile.badge, tile.chosen))  # later ones are drawn on top
@@ -75,7 +81,7 @@ def tile_figure(
         "hoverinfo": "text",
         "textposition": "inside",
         "insidetextanchor": "middle",
-        "textangle": 0,
+        "textangle": angle,
         "textfont": {"color": [ink_on(tile.colour) for tile in tiles], "size": 13},
         "marker": {
             "color": [tile.colour for tile in tiles],
@@ -86,7 +92,7 @@ def tile_figure(
         },
         "cliponaxis": False,
         "selected": opaque,
-        "unselected": opaque | {"textfont": {"color": None}},
+        "unselected": opaque,
     }
     left, right = min(tile.x[0] for tile in tiles), max(tile.x[1] for tile in tiles)
     top, bottom = min(tile.y[0] for tile in tiles), max(tile.y[1] for tile in tiles)
@@ -97,5 +103,5 @@ def tile_figure(
         yaxis={"range": [bottom, top], "fixedrange": True, **y},
         margin={"l": 4, "r": 18 if x.get("visible", True) else 4, "t": 8, "b": 4},
         barmode="overlay",
-        uniformtext={"mode": "hide", "minsize": 12},
+        uniformtext={"mode": "hide", "minsize": 11},
     )

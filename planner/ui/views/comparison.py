@@ -40,7 +40,7 @@ def show(visit: Visit, layouts: Sequence[Entry]) -> None:
         plans[f"Current: {current.layout}"] = lambda: visit.view().plan
     plans |= {name: partial(visit.kept.__getitem__, name) for name in visit.kept}
     for place, entry in enumerate(layouts):
-        plans[f"{place + 1}. {entry['label']}"] = partial(planner.plan, visit.source(), **entry["keywords"])
+        plans[f"#{place + 1} · {entry['label']}"] = partial(planner.plan, visit.source(), **entry["keywords"])
     if names := list(plans):
         sides = {}
         for side, column, fallback in zip(("left", "right"), st.columns(2), (names * 2)[:2], strict=True):

@@ -35,8 +35,7 @@ def _memory(visit: Visit, view: PlanView) -> None:
     capacity = view.capacity
     rank = capacity["tightest_rank"]
     memory = view.ranks[rank]["memory"]
-    tone, tag = ("good", "Fits") if view.plan.fits else ("warn", "Does not fit")
-    st.html(markup.banner(tone, tag, capacity["summary"], capacity["remedies"]))  # type: ignore[arg-type]
+    st.html(markup.banner("good" if view.plan.fits else "warn", "Memory", capacity["summary"], capacity["remedies"]))
     widgets.section("Memory per rank", summary.MEMORY_HELP)
     widgets.chart(memory_figure(view), "memory")
     left, right = st.columns([1.1, 1], gap="medium")
@@ -45,8 +44,8 @@ def _memory(visit: Visit, view: PlanView) -> None:
     pool = memory["basis"]["kv_cache"]
     lost = [
         Stat("Longest context", count_text(capacity["longest_context"]), "Tokens of one request that fit", pool),
-        Stat("Duplicated KV", format_bytes(memory["duplicated_kv"]), "Pool spent on copies of the cache", pool),
-        Stat("Replicated", format_bytes(memory["replicated"]), "Weights that other ranks hold too", "exact"),
+        Stat("Duplicated KV", format_bytes(memory["duplicated_kv"]), "Pool spent on copies", pool),
+        Stat("Replicated", format_bytes(memory["replicated"]), "Weights that others hold too", "exact"),
         Stat("Padding", format_bytes(memory["padding"]), "Weights that no tensor fills", "exact"),
     ]
     right.html(markup.stats(lost[:2]))
@@ -92,7 +91,8 @@ def _traffic(view: PlanView, phase: str) -> None:
     if entries:
         widgets.section("Who sends to whom", "Bytes in one step, with reductions and gathers run as rings.")
         if len(view.ranks) <= _MOST_RANKS_IN_MATRIX:
-            widgets.chart(traffic_figure(view, phase), "traffic")
+            with st.container(width=560):
+                widgets.chart(traffic_figure(view, phase), "traffic")
         else:
             st.html(markup.hint(f"The matrix is drawn for up to {_MOST_RANKS_IN_MATRIX} ranks."))
 

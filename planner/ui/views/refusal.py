@@ -35,8 +35,9 @@ def explain(visit: Visit, error: LayoutError) -> None:
         with st.container(horizontal=True):
             for place, fix in enumerate(error.fixes):
                 label = f"{fix} ({fix.world_size} GPU{'s' * (fix.world_size > 1)})"
-                kind = "secondary" if place else "primary"
-                st.button(label, type=kind, on_click=visit.set_layout, args=(fix.to_dict(),))  # type: ignore[arg-type]
+                st.button(
+                    label, type="secondary" if place else "primary", on_click=visit.set_layout, args=(fix.to_dict(),)
+                )
     if cut := error.cut:
         widgets.section(
             f"The cut falls inside a {cut.unit}",

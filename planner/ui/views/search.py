@@ -18,7 +18,9 @@ from planner.ui.visit import Visit
 from planner.ui.wording import count_text, seconds_text
 
 _GOAL = {
-    "gpus": Control("GPUs at hand", "Fewer are tried too.", int, tuple(str(2**power) for power in range(8)), "8"),
+    "gpus": Control(
+        "GPUs at hand", "Fewer are tried too.", int, tuple(str(2**power) for power in range(8)), placeholder="one node"
+    ),
     "objective": Control(
         "Rank by",
         "Requests held at once, or the time of a decode step. By default latency, if you gave a number of requests.",
@@ -47,8 +49,7 @@ def show(visit: Visit) -> None:
         return
     tried = f"{len(found.layouts) + len(found.refused)} layouts tried"
     heading.html(markup.title(visit.source().name or "Your model", [f"{found.gpus} × {found.hardware['gpu']}", tried]))
-    tone, tag = ("good", "Found") if found.layouts else ("warn", "Nothing fits")
-    st.html(markup.banner(tone, tag, found.findings[0], found.findings[1:]))  # type: ignore[arg-type]
+    st.html(markup.banner("good" if found.layouts else "warn", "Search", found.findings[0], found.findings[1:]))
     if found.layouts:
         _layouts(visit, found)
     if found.refused:
@@ -73,7 +74,7 @@ def _search(visit: Visit) -> Search:
     keywords = {name: value for name, value in visit.keywords().items() if name not in LAYOUT or name == "dcp"}
     keywords.pop("startup_log", None)  # it describes one layout
     for name, spec in _GOAL.items():
-        if text := visit.get(name).strip() or spec.default:
+        if text := visit.get(name).strip():
             keywords[name] = parsed(name, text, spec)
     return visit.remember("search", (source, keywords), lambda: search(source, **keywords))
 
@@ -90,13 +91,14 @@ def _layouts(visit: Visit, found: Search) -> None:
     widgets.chart(tradeoff_figure(layouts), "tradeoff", lambda pick: visit.set(candidate=pick))
     left, right = st.columns([3, 1], vertical_alignment="bottom")
     with left:
-        labels = {str(place): f"{place + 1}. {entry['label']}" for place, entry in enumerate(layouts)}
+        labels = {str(place): f"#{place + 1} · {entry['label']}" for place, entry in enumerate(layouts)}
         keywords = layouts[int(widgets.choice(visit, "candidate", "Layout", list(labels), words=labels.__getitem__))][
             "keywords"
         ]
     if right.button("Plan this layout", type="primary", width="stretch"):
         visit.set_layout(keywords)
-        visit.use_hardware(keywords.get("gpu", found.hardware))
+        if len(found.hardware["cards"]) > 1:  # of mixed cards, the layout has its own choice and order
+            visit.use_hardware(keywords["gpu"])
         st.switch_page(st.session_state["pages"]["plan"])
     rows = [_row(place, entry) for place, entry in enumerate(layouts)]
     numeric = [name for name in rows[0] if name != "Layout"]
@@ -108,7 +110,7 @@ def _layouts(visit: Visit, found: Search) -> None:
 
 def _row(place: int, entry: Entry) -> dict[str, Any]:
     return {
-        "Layout": f"{place + 1}. {entry['label']}",
+        "Layout": f"#{place + 1} · {entry['label']}",
         "GPUs": entry["gpus"],
         "Requests": count_text(entry["requests"]),
         "KV tokens": count_text(entry["total_kv_tokens"]),

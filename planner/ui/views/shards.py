@@ -55,15 +55,14 @@ def _by_tensor(visit: Visit, view: PlanView, layer: int | None, columns: list[An
         rank, _, tensor = pick.partition(" ")
         visit.set(rank=rank, tensor=tensor)
 
-    left, right = st.container(), st.container()
-    with left:
-        where = "the ends" if layer is None else f"layer {layer}"
-        widgets.section(f"Tensors of {where}", "Each row is divided among the ranks that read it. Click one.")
-        with st.container(height=420 if len(entries) > 17 else "content", border=False):
-            widgets.chart(layer_figure(view, layer, name, rank), "layer", pick_tensor)
-    with right:
-        widgets.section("From checkpoint to rank", slices.HELP)
-        slices.show(visit, view, focus, with_scales=True)
+    widgets.section(
+        "Tensors of the ends" if layer is None else f"Tensors of layer {layer}",
+        "Each row is divided among the ranks that read it. Click a part."
+        + " Scales and zero points are in the Tensor menu." * bool(view.model["quantization"]),
+    )
+    widgets.chart(layer_figure(view, layer, name, rank), "layer", pick_tensor)
+    widgets.section("From checkpoint to rank", slices.HELP)
+    slices.show(visit, view, focus, with_scales=True)
     widgets.section("Shards of this tensor", _BOXES)
     widgets.grid(_rows(view.plan.shards(tensor=focus.name), "parameter"))
 

@@ -117,7 +117,7 @@ def _cluster(view: PlanView | None, checkpoint: str | None) -> None:
     widgets.section("On your own GPUs", "Copy plan.json to each host and run its line. Host 0 writes report.json.")
     if view:
         commands = torchrun_commands(view.layout.world_size, view.document["hardware"]["gpus_per_node"], checkpoint)
-        st.code("\n".join(commands), language="bash", wrap_lines=True)
+        st.code("\n".join(commands), language=None, wrap_lines=True)
         st.download_button("Download plan.json", view.plan.to_json, "plan.json", on_click="ignore")
     if file := st.file_uploader("Open a report", key="report_file"):
         try:

@@ -205,7 +205,7 @@ class Comparison:
             yield from self._take("error", "unexpected-tensor", names, message, cause)
 
     def _dtypes(self) -> Iterator[Finding]:
-        groups = defaultdict(list)
+        groups: dict[tuple[str, str | None, bool], list[str]] = defaultdict(list)
         for name, tensor in self.retyped.items():
             stored, expected = self.checkpoint.tensors[name].dtype, tensor.dtype
             is_cast = stored in _FLOATS and expected in _FLOATS
@@ -213,8 +213,8 @@ class Comparison:
             is_matrix = len(tensor.shape) > 1 and not re.search(r"scale|\.(gate|router|conv1d)\.", name)
             if not is_cast or (is_matrix and self.dtype and stored != self.dtype and self.checkpoint.format != "gguf"):
                 groups[stored, self.dtype if is_cast else expected, is_cast].append(name)
-        for (stored, expected, is_cast), names in groups.items():
-            message = f"The config calls for {expected}, but the checkpoint stores {{}} in {stored}."
+        for (stored, declared, is_cast), names in groups.items():
+            message = f"The config calls for {declared}, but the checkpoint stores {{}} in {stored}."
             if is_cast:
                 cause = "The weights were saved in another precision than the config names. A load casts them."
                 yield from self._take("warning", "wrong-dtype", names, message, cause)

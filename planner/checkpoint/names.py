@@ -8,8 +8,10 @@ from planner.checkpoint.contents import Checkpoint
 # Wrappers that different savers put before the same tensor, in any order and number.
 _PREFIX = re.compile(r"(?:(?:model|language_model|transformer|bert|roberta|gpt_neox|backbone|_orig_mod|module)\.)*")
 _LEGACY_NORM = {"weight": "gamma", "bias": "beta"}
+_LONGEST_MODULE = 256
 _GGUF_LEAVES = {"qweight": "weight"}
 _BY_BARE_NAME: WeakKeyDictionary[Checkpoint, dict[str, str]] = WeakKeyDictionary()
+_MODULES: WeakKeyDictionary[Checkpoint, set[str]] = WeakKeyDictionary()
 
 _GGUF_TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _GGUF_LAYER = {
@@ -31,13 +33,29 @@ def stored_name(checkpoint: Checkpoint, name: str) -> str | None:
     """The checkpoint's name for the tensor that transformers saves as `name`, or None if it has no such tensor."""
     if name in checkpoint.tensors:
         return name
+    module, _, leaf = bare_name(name).rpartition(".")
+    others = _GGUF_LEAVES if checkpoint.format == "gguf" else _LEGACY_NORM
+    known = _by_bare_name(checkpoint)
+    return known.get(bare_name(name)) or known.get(f"{module}.{others.get(leaf, leaf)}")
+
+
+def stores(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether the checkpoint has a tensor or a module that transformers calls `name`."""
+    if checkpoint not in _MODULES:
+        modules: set[str] = set()
+        for module in _by_bare_name(checkpoint):
+            while module and module not in modules:
+                modules.add(module)
+                module = module[: max(module.rfind(".", 0, _LONGEST_MODULE), 0)]
+        _MODULES[checkpoint] = modules
+    return bare_name(name) in _MODULES[checkpoint]
+
+
+def _by_bare_name(checkpoint: Checkpoint) -> dict[str, str]:
     if checkpoint not in _BY_BARE_NAME:
         rename = from_gguf_name if checkpoint.format == "gguf" else str
         _BY_BARE_NAME[checkpoint] = {bare_name(rename(stored) or stored): stored for stored in checkpoint.tensors}
-    module, _, leaf = bare_name(name).rpartition(".")
-    others = _GGUF_LEAVES if checkpoint.format == "gguf" else _LEGACY_NORM
-    known = _BY_BARE_NAME[checkpoint]
-    return known.get(bare_name(name)) or known.get(f"{module}.{others.get(leaf, leaf)}")
+    return _BY_BARE_NAME[checkpoint]
 
 
 def bare_name(name: str) -> str:

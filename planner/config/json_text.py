@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.config import signatures
-from planner.config.limits import MAX_CONFIG_BYTES, MAX_NESTING, MIB
+from planner.config.limits import BYTES_PER_VALUE, MAX_CONFIG_BYTES, MAX_NESTING, MIB
 from planner.errors import InputError
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -29,6 +29,8 @@ def parse_json(data: bytes, label: str, limit: int = MAX_CONFIG_BYTES) -> Any:
     _refuse_other_formats(data[: signatures.HEAD_BYTES], label)
     if len(data) > limit:
         raise InputError(f"{label} is larger than the limit of {limit / MIB:.0f} MiB.")
+    if data.count(b",") > limit // BYTES_PER_VALUE:
+        raise InputError(f"{label} holds more than the limit of {limit // BYTES_PER_VALUE:,} values.")
     text = _decode(data, label)
     try:
         document = json.loads(text, strict=False)
@@ -38,13 +40,13 @@ def parse_json(data: bytes, label: str, limit: int = MAX_CONFIG_BYTES) -> Any:
         raise _too_deep(label) from None
     except ValueError:
         raise InputError(f"{label} holds a number with thousands of digits.") from None
-    check_nesting(document, label)
+    _check_nesting(document, label)
     if _SURROGATE_ESCAPE.search(text):  # half a surrogate pair could never be printed or saved
         return json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
     return document
 
 
-def check_nesting(document: Any, label: str) -> None:
+def _check_nesting(document: Any, label: str) -> None:
     level = [document] if isinstance(document, dict | list) else []
     for _ in range(MAX_NESTING):
         level = [

@@ -3,6 +3,7 @@
 MIB = 2**20
 
 MAX_CONFIG_BYTES = 16 * MIB  # real configs reach 4 MB
+BYTES_PER_VALUE = 16  # a file holds at most its limit in bytes over this many values; parsing is paid by the value
 MAX_NESTING = 32
 MAX_LAYERS = 4096
 MAX_EXPERTS = 16384

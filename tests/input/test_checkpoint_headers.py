@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from planner.checkpoint.headers import open_checkpoint
-from planner.checkpoint.names import stored_name
+from planner.checkpoint.names import stored_name, stores
 from planner.errors import InputError
 from tests.input.samples import FIRST, INDEX, LFS_POINTER, SECOND, TENSORS, cut, tiny_weights, write_folder, write_gguf
 
@@ -174,6 +174,12 @@ def test_the_hub_caches_symlinks_work(tmp_path):
 def test_stored_names(tmp_path, expected, stored, found):
     checkpoint = open_checkpoint(write_folder(tmp_path, {stored: np.zeros(1)}, sharded=False))
     assert stored_name(checkpoint, expected) == (stored if found else None)
+
+
+def test_modules_are_found_by_whole_words(tmp_path):
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "tiny.gguf"))
+    asked = ["model.layers.1.mlp", "layers.1.mlp.up_proj.weight", "model.layers.1.mlp.up", "model.layers.2"]
+    assert [stores(checkpoint, name) for name in asked] == [True, True, False, False]
 
 
 def test_gguf_names_agree_with_its_library(tmp_path):

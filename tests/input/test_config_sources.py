@@ -68,6 +68,7 @@ def test_text_that_is_not_quite_json_but_has_one_meaning(tmp_path):
         (TEXT + TEXT, "more text after"),
         ('{\n"a": 1\n"b": 2}', "line 3, column 1: expecting ','"),
         ('{"a": ' + "9" * 5000 + "}", "thousands of digits"),
+        ("[" + "0," * 2**21 + "0]", "limit of 1,048,576 values"),
         ("[" * 100_000, "nested deeper"),
         ('{"a":' * (MAX_NESTING + 1) + "1" + "}" * (MAX_NESTING + 1), "nested deeper"),
     ],

@@ -8,11 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from planner.checkpoint.download import download_checkpoint
 from planner.checkpoint.headers import open_checkpoint
 from planner.config.hub import HubAddress, parse_hub_address
 from planner.config.source import read_source
 from planner.errors import InputError
-from tests.input.samples import SECOND, TINY, write_folder, write_gguf
+from tests.input.samples import FIRST, INDEX, SECOND, TINY, write_folder, write_gguf
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -159,6 +160,27 @@ def test_offline_uses_the_cache_unless_public(hub, tmp_path, monkeypatch):
         assert read_source("a/b").config == TINY
         with pytest.raises(InputError, match="offline"):
             read_source("a/b", public=True)
+
+
+def test_a_download_takes_only_what_is_needed_and_then_the_cache(hub, tmp_path, monkeypatch):
+    repository = tmp_path / "cache/models--a--b"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text("abc")
+    (snapshot := repository / "snapshots/abc").mkdir(parents=True)
+
+    def snapshot_download(repo_id, revision, allow_patterns):
+        for name in allow_patterns:
+            (snapshot / name).write_bytes((hub.folder / name).read_bytes())
+        return str(snapshot)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    for name in ("modeling.py", "pytorch_model.bin", "tokenizer.json"):
+        (hub.folder / name).write_text("{}")
+    small = {"config.json", "tokenizer.json", INDEX}
+    assert {path.name for path in download_checkpoint("a/b", only=["norm.weight"]).iterdir()} == small | {FIRST}
+    assert {path.name for path in download_checkpoint("a/b").iterdir()} == small | {FIRST, SECOND}
+    hub.requests.clear()
+    assert (download_checkpoint("a/b"), hub.requests) == (snapshot, [])
 
 
 def test_offline_mode(hub, monkeypatch):

@@ -32,7 +32,8 @@ class PlainOptions(TypedDict):
 class Build:
     """Where a checkpoint's headers are at hand, `stores` says whether it has a module or tensor of some name.
 
-    `towers` keeps the towers of meta builds, which many ranks and layouts have in common.
+    `towers` is given to a build that is only measured and traced. It keeps the towers that ranks have in common, and
+    lets one of a tower's blocks stand for those that are alike.
     """
 
     mesh: Mesh = field(default_factory=Mesh)

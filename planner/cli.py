@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Mapping
 from importlib import import_module
 
 import typer
@@ -34,7 +35,7 @@ def main() -> None:
         _fail(2, "Error", error, {} if "--json" in arguments else None)
 
 
-def _fail(status: int, label: str, error: Exception, details: dict[str, object] | None) -> None:
+def _fail(status: int, label: str, error: Exception, details: Mapping[str, object] | None) -> None:
     print(f"{label}: {error}", file=sys.stderr)
     if details is not None:
         print(json.dumps({"ok": False, "error": str(error), **details}))

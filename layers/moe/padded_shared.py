@@ -1,11 +1,10 @@
-"""Experts whose shared one may be dealt out in whole FP8 blocks, so that the last ranks hold only zeros."""
+"""Experts whose shared one may be dealt out in whole quantization blocks, so that the last ranks hold only zeros."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 from layers.build import Build
-from layers.formats.eight_bit import EightBitMethod
 from layers.mlp import Mlp
 from layers.moe.layer import Moe, MoeSpec
 
@@ -15,8 +14,7 @@ class PaddedSharedMoeSpec(MoeSpec):
     def build(self, build: Build, prefix: str) -> Moe:
         name = f"{prefix}.{self.shared_name}"
         method = self.experts.method(build, name)
-        has_blocks = isinstance(method, EightBitMethod) and all(method.grid)
-        if not (self.shared and has_blocks and build.habits.pads_shared_expert_blocks):
+        if not (self.shared and method.has_blocks and build.habits.pads_shared_expert_blocks):
             return Moe(self, build, prefix)
         moe = Moe(replace(self, shared=None), build, prefix)
         moe.spec, moe.shared = self, Mlp(self.shared, replace(build, pad=True), name, moe.scope)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import get_args
+from typing import Any, get_args
 
 import torch.distributed as dist
 
@@ -37,7 +37,7 @@ class Mesh:
         groups = dict.fromkeys(
             layout.members(scope, rank) for scope in get_args(Scope) for rank in range(layout.world_size)
         )
-        handles = {
+        handles: dict[range, Any] = {
             members: dist.group.WORLD if len(members) == layout.world_size else dist.new_group(list(members), timeout)
             for members in groups
             if len(members) > 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from layers.errors import ShardError
 from layers.formats.stored import Shape, StoredTensor
 from layers.linear import (
     ColumnParallelLinear,
+    LinearBase,
     MergedColumnParallelLinear,
     QKVParallelLinear,
     RowParallelLinear,
@@ -138,6 +140,14 @@ class SelfAttention:
         yield RowParallelLinear(qkv.heads.query.times(self.head_size), self.hidden, self.bias, **options)
 
 
+class FirstOfMany(nn.ModuleList):
+    """In a build that is only measured and traced, block 0 standing for `count` that are alike."""
+
+    def __init__(self, layers: list[nn.Module], count: int) -> None:
+        super().__init__(layers)
+        self.count = count
+
+
 @dataclass(frozen=True)
 class Repeated:
     """`pieces` under `name`.0, `name`.1 and so on."""
@@ -146,10 +156,30 @@ class Repeated:
     count: int
     pieces: tuple[Piece, ...]
 
-    def layers(self, build: Build, prefix: str) -> Iterator[Loadable]:
-        for index in range(self.count):
-            for piece in self.pieces:
-                yield from piece.layers(build, f"{prefix}.{self.name}.{index}")
+    def layers(self, build: Build, prefix: str) -> Iterator[nn.Module]:
+        blocks = (self._block(build, f"{prefix}.{self.name}.{index}") for index in range(self.count))
+        first = next(blocks, [])
+        if build.towers is not None and self._alike(first, build, f"{prefix}.{self.name}"):
+            yield FirstOfMany(first, self.count)
+        else:
+            yield from chain(first, *blocks)
+
+    def _block(self, build: Build, prefix: str) -> list[nn.Module]:
+        return [layer for piece in self.pieces for layer in piece.layers(build, prefix)]
+
+    def _alike(self, first: list[nn.Module], build: Build, stem: str) -> bool:
+        """Blocks differ only where the quantization settings name some of them."""
+        if any(isinstance(layer, FirstOfMany) for layer in first):
+            return False
+        if (formats := build.quant_config) is None:
+            return True
+        return all(
+            formats.method_for([name.replace(f"{stem}.0.", f"{stem}.{index}.") for name in layer.checkpoint_modules])
+            == formats.method_for(layer.checkpoint_modules)
+            for layer in first
+            if isinstance(layer, LinearBase)
+            for index in range(1, self.count)
+        )
 
 
 Piece = Whole | Table | Projection | TwoLayers | SelfAttention | Repeated

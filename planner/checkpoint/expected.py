@@ -64,7 +64,9 @@ def _sources(model: PreparedModel) -> Iterator[tuple[Source, bool, list[str]]]:
     """Each source of the unsharded model, with its name in every layer of its kind."""
     placement = place(model, Layout(), None, False, False)
     for holding in placement.load(0).ends.holdings:
-        yield from ((source, holding.role == "vision", [source.name]) for source in holding.module.sources())
+        for source in holding.module.sources():
+            names = [source.name.replace(".0.", f".{block}.", 1) for block in range(holding.blocks)]
+            yield source, holding.in_tower, names
     for first, layers in model.kinds.items():
         for holding in placement.block(first, 0).holdings:
             for source in holding.module.sources():

@@ -54,8 +54,7 @@ def write_plan(plan: Plan, path: Path, source: Path) -> None:
     ):
         raise InputError(f"{path} is the model's own config, so the plan is not written over it.")
     if path.suffix.lower() in (".csv", ".html"):
-        from planner.ui.exports import plan_csv
-        from planner.ui.exports_html import plan_html
+        from planner.ui.exports import plan_csv, plan_html
 
         text = plan_csv(plan) if path.suffix.lower() == ".csv" else plan_html(plan)
     else:

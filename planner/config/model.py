@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from layers.formats.base import UNQUANTIZED, LinearMethod, QuantConfig
 from layers.models.fields import Fields
 from layers.models.registry import Family, find_family
 from layers.models.spec import ModelSpec
-from planner.checkpoint.names import bare_name, from_gguf_name, stored_name
+from planner.checkpoint.names import stored_name, stores
 from planner.config.dtypes import CACHE_TYPES, declared_dtype, read_dtype
 from planner.config.limits import MAX_EXPERTS, MAX_LAYERS
 from planner.config.quantization import Quantization, read_quantization
@@ -85,16 +85,7 @@ class PreparedModel:
     @cached_property
     def stores(self) -> Callable[[str], bool] | None:
         checkpoint = self.source.checkpoint
-        if checkpoint is None:
-            return None
-        rename = from_gguf_name if checkpoint.format == "gguf" else str
-        known: set[str] = set()
-        for stored in checkpoint.tensors:
-            name = bare_name(rename(stored) or stored)
-            while name and name not in known:
-                known.add(name)
-                name = name.rpartition(".")[0]
-        return lambda name: bare_name(name) in known
+        return partial(stores, checkpoint) if checkpoint else None
 
     def stored_name(self, name: str) -> str:
         """The name under which the checkpoint at hand, if any, stores the tensor that the model calls `name`."""

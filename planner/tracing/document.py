@@ -126,7 +126,7 @@ def _attention(load: RankLoad) -> list[dict[str, Any]]:
 
 def _experts(load: RankLoad) -> dict[str, Any]:
     for _, piece in load.blocks:
-        for module, _ in piece.holdings:
+        for module, *_ in piece.holdings:
             if isinstance(module, FusedExperts):
                 width = module.shape.width
                 return {"experts": [module.owned.start, module.owned.stop], "expert_width": [width.start, width.stop]}

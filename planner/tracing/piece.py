@@ -17,16 +17,19 @@ from layers.linear import LinearBase
 from layers.loadable import Held, Loadable, loadables
 from layers.models.ends import Ends
 from layers.moe.experts import FusedExperts
+from layers.vision.pieces import FirstOfMany
 
 Role = Literal["weights", "vision", "buffer"]
 Module = TypeVar("Module", Block, Ends)
 
 
 class Holding(NamedTuple):
-    """A module that owns parameters, and what they count as."""
+    """A module that owns parameters, and what they count as. In a tower it may stand for several `blocks`."""
 
     module: Loadable
     role: Role
+    in_tower: bool = False
+    blocks: int = 1
 
     def parameters(self) -> list[tuple[str, Tensor]]:
         own = self.module._parameters
@@ -40,9 +43,19 @@ class Piece(Generic[Module]):
 
     @cached_property
     def holdings(self) -> list[Holding]:
-        towers = set(loadables(self.module.towers)) if isinstance(self.module, Ends) else ()
+        towers: dict[Loadable, int] = {}
+        if isinstance(self.module, Ends):
+            towers = dict.fromkeys(loadables(self.module.towers), 1)
+            for first in self.module.towers.modules():
+                if isinstance(first, FirstOfMany):
+                    towers.update(dict.fromkeys(loadables(first), first.count))
         return [
-            Holding(module, "buffer" if isinstance(module, Constants) else "vision" if module in towers else "weights")
+            Holding(
+                module,
+                "buffer" if isinstance(module, Constants) else "vision" if module in towers else "weights",
+                module in towers,
+                towers.get(module, 1),
+            )
             for module in loadables(self.module)
         ]
 
@@ -57,7 +70,7 @@ class Piece(Generic[Module]):
     @cached_property
     def padding_bytes(self) -> int:
         return sum(
-            prod(stop - start for start, stop in box) * param.element_size()
+            prod(stop - start for start, stop in box) * param.element_size() * holding.blocks
             for holding in self.holdings
             for name, param in holding.parameters()
             for box in holding.module.unloaded(name)
@@ -67,10 +80,10 @@ class Piece(Generic[Module]):
     def replicated_bytes(self) -> int:
         """What this rank holds, padding aside, beyond an equal share of the stage's weights."""
         whole = sum(
-            _whole_elements(module.held[name]) * param.element_size() * _copies_on_disk(module)
-            for module, role in self.holdings
-            if role != "buffer"
-            for name, param in Holding(module, role).parameters()
+            _whole_elements(holding.module.held[name]) * param.element_size() * _copies_on_disk(holding)
+            for holding in self.holdings
+            if holding.role != "buffer"
+            for name, param in holding.parameters()
         )
         return max(0, self.weight_bytes + self.vision_bytes - self.padding_bytes - whole // self.stage_size)
 
@@ -78,7 +91,7 @@ class Piece(Generic[Module]):
     def methods(self) -> set[LinearMethod]:
         """The weight formats that it holds."""
         methods = set()
-        for module, _ in self.holdings:
+        for module, *_ in self.holdings:
             if isinstance(module, LinearBase):
                 methods.add(module.quant_method)
             elif isinstance(module, FusedExperts):
@@ -86,7 +99,9 @@ class Piece(Generic[Module]):
         return methods
 
     def _bytes(self, role: Role) -> int:
-        return sum(param.nbytes for held in self.holdings if held.role == role for _, param in held.parameters())
+        return sum(
+            param.nbytes * held.blocks for held in self.holdings if held.role == role for _, param in held.parameters()
+        )
 
 
 def _whole_elements(held: Held) -> int:
@@ -95,5 +110,6 @@ def _whole_elements(held: Held) -> int:
     return sum(prod(loading.disk_shape(*held, part)) for part in parts or [None])
 
 
-def _copies_on_disk(module: Loadable) -> int:
-    return module.spec.count + bool(module.shared) if isinstance(module, FusedExperts) else 1
+def _copies_on_disk(holding: Holding) -> int:
+    module = holding.module
+    return module.spec.count + bool(module.shared) if isinstance(module, FusedExperts) else holding.blocks

@@ -133,20 +133,21 @@ class Placement:
         kinds = {first: [layer for layer in layers if layer in held] for first, layers in self.model.kinds.items()}
         return [Layers(layers, self.block(first, position)) for first, layers in kinds.items() if layers]
 
-    def _build(self, mesh: Mesh, device: Device = "meta") -> Build:
+    def _build(self, mesh: Mesh, device: Device = None) -> Build:
+        """Without a device, a build for planning."""
         model = self.model
         return Build(
             mesh,
             self.habits,
             model.dtype,
             model.kv_dtype,
-            device,
+            device or "meta",
             model.quantization,
             self.format_rules,
             self.pad,
             model.stores,
             model.stored_shape,
-            model.towers if device == "meta" else None,
+            None if device else model.towers,
         )
 
     def collectives(self, rank: int, batch: Batch, only_layers: Collection[int] | None = None) -> Counter[Collective]:

@@ -27,6 +27,7 @@ class _Parameter(NamedTuple):
     shape: tuple[int, ...]
     unloaded: tuple[Box, ...]
     role: Role
+    in_tower: bool
 
 
 class _Tensor(NamedTuple):
@@ -49,6 +50,8 @@ class _Table:
     def __init__(self) -> None:
         self.parameters: dict[_Parameter, list[int]] = defaultdict(list)
         self.tensors: dict[_Tensor, dict[_Shard, list[int]]] = defaultdict(lambda: defaultdict(list))
+        # For each parameter in a tower, how many blocks it stands for.
+        self.tower_blocks: dict[str, int] = {}
 
 
 def spans(numbers: Iterable[int]) -> list[list[int]]:
@@ -73,7 +76,7 @@ def _templated(name: str) -> str:
 class Tables:
     def __init__(self, placement: Placement) -> None:
         self._placement, self._model = placement, placement.model
-        self._traces: dict[Hashable, list[Copy]] = {}
+        self._traces: dict[tuple[type, Hashable], list[Copy]] = {}
         self._stored: dict[str, _Tensor] = {}
         # Keyed by an entry's content, with the layers that have it. The flag says that places are positions.
         self._parameters: dict[tuple[_Parameter, tuple[int, ...], bool], list[int]] = defaultdict(list)
@@ -93,8 +96,12 @@ class Tables:
                 names = {name: self._model.parameter_name(module.qualified(name)) for name in module.held}
                 for name, param in holding.parameters():
                     unloaded = tuple(module.unloaded(name))
-                    entry = _Parameter(names[name], param.dtype, tuple(param.shape), unloaded, holding.role)
+                    entry = _Parameter(
+                        names[name], param.dtype, tuple(param.shape), unloaded, holding.role, holding.in_tower
+                    )
                     table.parameters[entry].append(place)
+                    if holding.in_tower:
+                        table.tower_blocks[entry.name] = holding.blocks
                 for source in module.sources():
                     shards, shared = table.tensors[self._tensor(source)], source.stored.fusing == "shared"
                     for copy in self._trace(module, source):
@@ -124,9 +131,9 @@ class Tables:
 
         def numbers(name: str) -> list[int]:
             match = _FIRST_NUMBER.search(name)
-            return layers or ([int(match[1])] if match and name in in_towers else [])
+            first = int(match[1]) if match else 0
+            return layers or list(range(first, first + table.tower_blocks.get(name, 0) * bool(match)))
 
-        in_towers = {parameter.name for parameter in table.parameters if parameter.role == "vision"}
         for parameter, places in table.parameters.items():
             held = numbers(parameter.name)
             entry = parameter._replace(name=_templated(parameter.name)) if held else parameter
@@ -155,7 +162,8 @@ class Tables:
                 "dtype": dtype_name(entry.dtype),
                 "shape": list(entry.shape),
                 "unloaded": [_boxed(box) for box in entry.unloaded],
-                **({} if entry.role == "weights" else {entry.role: True}),
+                **({"vision": True} if entry.in_tower else {}),
+                **({"buffer": True} if entry.role == "buffer" else {}),
             }
             for (entry, places, in_stage), layers in self._parameters.items()
         ]

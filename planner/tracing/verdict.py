@@ -31,7 +31,9 @@ def _duplicated_cache(placement: Placement) -> list[str]:
     if worst is None or worst.copies == 1:
         return []
     copies, kv_heads = worst.copies, worst.heads.kv.total
-    what = "The latent cache is whole on each rank" if worst.kind == "latent" else f"There are {kv_heads} KV heads"
+    what = f"There are {kv_heads} KV heads" if kv_heads > 1 else "There is one KV head"
+    if worst.kind == "latent":
+        what = "The latent cache is whole on each rank"
     tp = layout.tp // worst.heads.kv_replicas
     spread = layout.tp // tp
     cures = [

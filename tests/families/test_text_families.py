@@ -126,9 +126,7 @@ SHARDED = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "engine", "layout", "options"), SHARDED, ids=[f"{n}-{e}-{l}" for n, e, l, _ in SHARDED]
-)
+@pytest.mark.parametrize(("name", "engine", "layout", "options"), SHARDED, ids=str)
 def test_sharded_logits_match_transformers(tiny, name, engine, layout, options):
     folder, expected = tiny(name)
     assert_matches(expected, our_logits(folder, layout, engine, **options))

@@ -94,6 +94,15 @@ def test_a_loader_that_loses_the_source_is_caught(loader):
 SMALL_DEEPSEEK = PRESETS["DeepSeek-V3"].config | {"num_hidden_layers": 5, "n_routed_experts": 8, "n_group": 1}
 SKIPS_A_LAYER = {**SMALL_DEEPSEEK["quantization_config"], "modules_to_not_convert": ["model.layers.1.self_attn.o_proj"]}
 
+SMALL_VISION = {"model_type": "qwen3_vl", "text_config": {"num_hidden_layers": 2}, "vision_config": {"depth": 27}}
+ONE_TOWER_BLOCK_IN_FP8 = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {
+        "0": {"targets": ["re:.*blocks.3.*"], "weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}
+    },
+}
+
 
 @pytest.mark.parametrize(
     ("config", "keywords"),
@@ -102,6 +111,8 @@ SKIPS_A_LAYER = {**SMALL_DEEPSEEK["quantization_config"], "modules_to_not_conver
         (SMALL_DEEPSEEK | {"moe_intermediate_size": 768}, {"tp": 2, "dp": 4, "ep": 1, "engine": "vllm"}),
         (PRESETS["GLM-4.5"].config | {"num_hidden_layers": 4, "n_routed_experts": 8}, {"tp": 4, "engine": "sglang"}),
         (PRESETS["gpt-oss-20b"].config | {"num_hidden_layers": 3}, {"tp": 4, "pp": 2, "ep": 2, "engine": "sglang"}),
+        (SMALL_VISION, {"tp": 2, "pp": 2}),
+        (SMALL_VISION | {"quantization_config": ONE_TOWER_BLOCK_IN_FP8}, {"tp": 2, "engine": "torch"}),
     ],
 )
 def test_shortcuts_equal_a_full_trace_of_every_layer_expert_and_rank(config, keywords):
@@ -120,4 +131,4 @@ def test_shortcuts_equal_a_full_trace_of_every_layer_expert_and_rank(config, key
             Counter((s.tensor, s.parameter, s.source, s.target, s.source_view, s.target_view) for s in shards) == full
         )
         total = sum(param.nbytes for param in model.parameters())
-        assert ranks[rank]["weight_bytes"] == placement.sizes(rank).weight_bytes == total
+        assert ranks[rank]["weight_bytes"] == placement.sizes(rank).weight_bytes == total - ranks[rank]["vision_bytes"]

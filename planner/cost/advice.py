@@ -37,17 +37,17 @@ def summary(capacity: Capacity) -> str:
     tightest = capacity.tightest
     rank, length = tightest.ranks[0], f"{capacity.length:,} tokens"
     if capacity.fits and capacity.requests is None:
-        return f"Fits, with {format_bytes(tightest.size)} to spare on rank {rank}. The model keeps no cache."
+        return f"Fits, with {format_bytes(tightest.size)} to spare on rank {rank}, and the model keeps no cache."
     if capacity.fits:
         pool = f"{capacity.kv_tokens:,} KV tokens" + f" in each of {capacity.copies} replicas" * (capacity.copies > 1)
         return f"Fits: {pool}, enough for {counted(capacity.requests or 0, 'request')} of {length} at once."
     short = f"Does not fit: rank {rank} is {format_bytes(capacity.short_bytes)} short"
     if not capacity.loads:
         weights, card = format_bytes(tightest.usage.loaded_weights), format_bytes(tightest.usage.total)
-        return f"{short}. Weights of {weights} and the overheads leave no KV pool on a card of {card}."
+        return f"{short}, as weights of {weights} and the overheads leave no KV pool on a card of {card}."
     return (
-        f"{short} for {counted(capacity.concurrency, 'request')} of {length}. "
-        f"The pool holds {capacity.kv_tokens:,} KV tokens" + " in each replica" * (capacity.copies > 1) + "."
+        f"{short} for {counted(capacity.concurrency, 'request')} of {length}, "
+        f"as the pool holds {capacity.kv_tokens:,} KV tokens" + " in each replica" * (capacity.copies > 1) + "."
     )
 
 

@@ -9,7 +9,6 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from layers.attention.latent import LatentAttentionSpec
-from layers.moe.layer import MoeSpec
 from layers.parallel.batch import Batch
 from layers.parallel.layout import Layout
 from planner.config.dtypes import CACHE_TYPES, dtype_name
@@ -123,7 +122,6 @@ class Footprint:
 def _model_shape(model: PreparedModel, all_to_all: bool) -> ModelShape:
     spec = model.spec
     blocks = [spec.blocks[layer] for layer in model.kinds]
-    routers = [block.feed_forward.router for block in blocks if isinstance(block.feed_forward, MoeSpec)]
     return ModelShape(
         family=model.family.name,
         hidden=spec.hidden,
@@ -131,7 +129,6 @@ def _model_shape(model: PreparedModel, all_to_all: bool) -> ModelShape:
         max_length=spec.max_positions,
         itemsize=model.dtype.itemsize,
         experts=spec.experts,
-        top_k=max((router.top_k for router in routers), default=0),
         latent_attention=any(isinstance(block.mixer, LatentAttentionSpec) for block in blocks),
         fp8_weights=bool(model.quantization and model.quantization.name.startswith("fp8")),
         vision_size=_vision_size(model.source.config.get("vision_config")) if spec.towers else 0,

@@ -133,7 +133,7 @@ def expert_workspace(rank: RankShape, model: ModelShape, settings: Settings) -> 
     """Two buffers with a row for each token and chosen expert, local or not. A gather brings every replica's tokens."""
     if not rank.expert_width:
         return 0
-    rows = settings.batch_tokens * model.top_k * (1 if model.all_to_all else settings.layout.dp)
+    rows = settings.batch_tokens * rank.top_k * (1 if model.all_to_all else settings.layout.dp)
     inputs = max(rank.expert_width, model.hidden) * (1 if model.fp8_weights else model.itemsize)
     return rows * (inputs + max(2 * rank.expert_width, model.hidden) * model.itemsize)
 

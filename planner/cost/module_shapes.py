@@ -17,6 +17,7 @@ from layers.formats.fp4 import Mxfp4Method
 from layers.linear import LinearBase
 from layers.mlp import Mlp
 from layers.moe.experts import FusedExperts
+from layers.moe.layer import Moe
 from layers.rotary import RotaryEmbedding
 from planner.cost.shapes import Cache, RankShape
 from planner.tracing.placement import RankLoad
@@ -29,6 +30,7 @@ class BlockShape(NamedTuple):
     expert_bytes: int
     expert_elements: int
     expert_width: int
+    top_k: int
     mxfp4_experts: int
     rotary: RotaryEmbedding | None
     absorbed_elements: int
@@ -71,6 +73,7 @@ def rank_shape(load: RankLoad) -> RankShape:
         expert_bytes=sum(shape.expert_bytes * count for shape, count in counted),
         expert_elements=sum(shape.expert_elements * count for shape, count in counted),
         expert_width=max((shape.expert_width for shape, _ in counted), default=0),
+        top_k=max((shape.top_k for shape, _ in counted), default=0),
         mxfp4_experts=sum(shape.mxfp4_experts * count for shape, count in counted),
         rotary_elements=ends.spec.max_positions * sum(rotary.size for rotary in rotaries),
         absorbed_elements=sum(shape.absorbed_elements * count for shape, count in counted),
@@ -79,12 +82,14 @@ def rank_shape(load: RankLoad) -> RankShape:
 
 
 def _read_block(block: Block) -> BlockShape:
-    dense = mlp_width = expert_bytes = expert_elements = expert_width = mxfp4 = 0
+    dense = mlp_width = expert_bytes = expert_elements = expert_width = top_k = mxfp4 = 0
     for module in block.modules():
         if isinstance(module, LinearBase):
             dense += _elements(module.geometry)
         elif isinstance(module, Mlp):
             mlp_width = max(mlp_width, module.down_proj.geometry.input.size)
+        elif isinstance(module, Moe):
+            top_k = module.spec.router.top_k
         elif isinstance(module, FusedExperts):
             owned, each = len(module.owned), sum(_elements(geometry) for _, geometry in module.projections.values())
             dense += each * bool(module.shared)
@@ -100,6 +105,7 @@ def _read_block(block: Block) -> BlockShape:
         expert_bytes=expert_bytes,
         expert_elements=expert_elements,
         expert_width=expert_width,
+        top_k=top_k,
         mxfp4_experts=mxfp4,
         rotary=getattr(block.spec.mixer, "rotary", None),
         absorbed_elements=_elements(expansion) if expansion else 0,

@@ -43,7 +43,7 @@ def rank_seconds(budget: Budget, model: ModelShape, step: Step) -> tuple[float, 
     """The time for one rank's arithmetic, and for its reads from memory, in the busiest replica."""
     shape, card = budget.shape, budget.card
     own, every = max(step.tokens), sum(step.tokens)
-    chosen = model.top_k / model.experts if model.experts else 0
+    chosen = shape.top_k / model.experts if model.experts else 0
     products = own * shape.dense_elements + every * chosen * shape.expert_elements
     products += (1 if step.prefill else own) * shape.head_elements
     idle_experts = shape.expert_bytes * (1 - chosen) ** every

@@ -32,7 +32,6 @@ class ModelShape:
     max_length: int
     itemsize: int  # of activations
     experts: int = 0
-    top_k: int = 0
     latent_attention: bool = False
     fp8_weights: bool = False
     vision_size: int = 0  # layers × width² of the tower
@@ -53,6 +52,7 @@ class RankShape:
     expert_bytes: int = 0
     expert_elements: int = 0
     expert_width: int = 0
+    top_k: int = 0
     mxfp4_experts: int = 0  # over all layers
     rotary_elements: int = 0
     absorbed_elements: int = 0  # the up-projections of latent attention

@@ -64,7 +64,7 @@ class LatentAttentionSpec:
 
 
 class _KeysAndWeights(MergedColumnParallelLinear):
-    """The indexer's two input projections as one 16-bit weight. Quantized keys are copied as codes, and scaled afterwards."""
+    """The indexer's two input projections as one 16-bit weight. Quantized keys are copied as codes, then scaled."""
 
     def __init__(self, spec: IndexerSpec, hidden: int, build: Build, prefix: str) -> None:
         options = build.linear(f"{prefix}.wk_weights_proj", parts=("wk", "weights_proj"), quantized=False)

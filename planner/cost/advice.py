@@ -43,8 +43,7 @@ def summary(capacity: Capacity) -> str:
         return f"Fits: {pool}, enough for {counted(capacity.requests or 0, 'request')} of {length} at once."
     short = f"Does not fit: rank {rank} is {format_bytes(capacity.short_bytes)} short"
     if not capacity.loads:
-        weights, card = format_bytes(tightest.usage.loaded_weights), format_bytes(tightest.usage.total)
-        return f"{short}, as weights of {weights} and the overheads leave no KV pool on a card of {card}."
+        return f"{short}, as weights and overheads leave no KV pool on a card of {format_bytes(tightest.usage.total)}."
     return (
         f"{short} for {counted(capacity.concurrency, 'request')} of {length}, "
         f"as the pool holds {capacity.kv_tokens:,} KV tokens" + " in each replica" * (capacity.copies > 1) + "."

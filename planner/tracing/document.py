@@ -31,7 +31,7 @@ def plan_document(placement: Placement, assessment: Assessment, options: Mapping
     return {
         "format": FORMAT,
         "version": VERSION,
-        "verdict": verdict(placement, costs["capacity"]["summary"]),
+        "verdict": verdict(placement, costs["fits"], costs["capacity"]["summary"]),
         "model": _model(model),
         "engine": {"name": model.engine.name, "version": model.engine.version},
         "layout": placement.layout.to_dict(),

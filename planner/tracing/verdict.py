@@ -9,14 +9,15 @@ from planner.config.units import format_bytes
 from planner.tracing.placement import Placement, place
 
 
-def verdict(placement: Placement, fit: str) -> str:
-    """One sentence; `fit` is the cost model's."""
+def verdict(placement: Placement, fits: bool, summary: str) -> str:
+    """One sentence, which ends in the cost model's `summary`."""
     model, layout = placement.model, placement.layout
     heaviest = max(placement.sizes(rank).weight_bytes for rank in range(layout.world_size))
     weights = (
         f"{model.quantization.name} weights (from {model.quantization.origin})" if model.quantization else "weights"
     )
-    return f"{model.engine} loads {layout} with {format_bytes(heaviest)} of {weights} a rank; {fit[0].lower()}{fit[1:]}"
+    loads = f"{model.engine} loads {layout} with {format_bytes(heaviest)} of {weights} a rank"
+    return f"{loads}, {'and' if fits else 'but'} it {summary[0].lower()}{summary[1:]}"
 
 
 def placement_warnings(placement: Placement) -> list[str]:

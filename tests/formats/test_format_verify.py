@@ -63,6 +63,10 @@ def test_experts_cut_inside_a_block_verify(tmp_path, name, engine):
     assert_verifies(saved(tmp_path, MOE, SETTINGS[name]), tp=4, engine=engine)
 
 
+def test_padding_leaves_a_real_models_logits_unchanged():
+    assert_verifies("HuggingFaceTB/SmolLM2-135M-Instruct", tp=2, pad=True)
+
+
 def test_padding_keeps_blocks_whole(tmp_path):
     assert_verifies(saved(tmp_path, LLAMA, SETTINGS["awq"]), tp=3, pad=True)
 

@@ -22,7 +22,7 @@ from planner.checkpoint.headers import open_checkpoint
 from planner.checkpoint.mapped import StoredTensors, torch_dtype
 from planner.checkpoint.synthetic import synthetic_tensors, write_tensors
 from planner.verify.devices import Host, choose_devices
-from planner.verify.feeding import feed, sources_of
+from planner.verify.feeding import feed, sources_of, use_huge_pages
 from planner.verify.lifetime import scratch_folder
 from planner.verify.pulse import Pulse
 from planner.verify.regions import Box, parameters_of
@@ -35,6 +35,7 @@ Way = Callable[[Job, int, Path], object]
 
 def through_loaders(job: Job, rank: int, folder: Path) -> object:
     model = job.placement.build(Mesh(job.placement.layout, rank), "cpu", job.only_layers)
+    use_huge_pages(model)
     if faults := feed(sources_of(model), job.tensors):
         raise ValueError(faults[0])
     return model
@@ -57,6 +58,7 @@ def whole_and_narrow(job: Job, rank: int, folder: Path) -> Mapping[str, Tensor]:
 
 def timed(way: Way, job: Job, rank: int, folder: Path, pulse: Pulse) -> float:
     torch.set_num_threads(1)
+    _ = job.placement  # planning is no part of either way
     began = time.perf_counter()
     held = way(job, rank, folder)
     seconds = time.perf_counter() - began

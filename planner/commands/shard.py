@@ -30,7 +30,7 @@ def command(
     subject = read_subject(Request(checkpoint, keywords))
     if not (subject.checkpoint or subject.hub):
         raise InputError(f"{checkpoint} has no unsharded weights to cut. Give a model folder or a Hub id.")
-    require_free_place(output, subject.checkpoint and subject.checkpoint.folder)
+    require_free_place(output, subject.checkpoint.folder if subject.checkpoint else None)
     if subject.hub:
         subject = subject.downloaded(subject.download())
     assert subject.checkpoint is not None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +17,8 @@ from planner.checkpoint.mapped import Stored
 from planner.checkpoint.synthetic import tensor_names
 from planner.verify.coverage import Write
 from planner.verify.regions import View
+
+_HUGE_PAGE_BYTES = 2**21
 
 
 class WriteLog(TorchFunctionMode):
@@ -33,6 +37,18 @@ class WriteLog(TorchFunctionMode):
             view = View(args[0].storage_offset(), tuple(args[0].shape), args[0].stride())
             self.writes[name].append((self.tensor, view))
         return func(*args, **(kwargs or {}))
+
+
+def use_huge_pages(module: nn.Module) -> None:
+    """Most of a load's time goes to faulting in the parameters' fresh pages, so ask Linux for larger ones."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    madvise = ctypes.CDLL(None).madvise
+    for parameter in module.parameters():
+        if parameter.is_cpu and parameter.nbytes >= _HUGE_PAGE_BYTES:
+            lead = -parameter.data_ptr() % mmap.PAGESIZE
+            length = (parameter.nbytes - lead) // mmap.PAGESIZE * mmap.PAGESIZE
+            madvise(ctypes.c_void_p(parameter.data_ptr() + lead), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def sources_of(module: nn.Module) -> list[Source]:

@@ -100,7 +100,7 @@ class Report(BaseModel):
         """One row for each rank, with predicted beside measured, and no column for what was not measured."""
         rows = []
         for rank in self.ranks:
-            row = {}
+            row: dict[str, Any] = {}
             for name, value in rank.model_dump(exclude_none=True).items():
                 sides = value if isinstance(value, dict) else {"": value}
                 row |= {f"{side} {name.replace('_', ' ')}".strip(): figure for side, figure in sides.items()}

@@ -58,7 +58,7 @@ class Subject:
         """The same subject, planned from the headers of weights that have been fetched."""
         assert self.hub is not None
         address = parse_hub_address(self.hub)
-        path = folder / address.file if address and (address.file or "").endswith(".gguf") else folder
+        path = folder / address.file if address and address.file and address.file.endswith(".gguf") else folder
         checkpoint = open_checkpoint(path)
         # With some layers only, files that are not needed were not fetched.
         _require_undamaged(checkpoint, allowed=("missing-file",))

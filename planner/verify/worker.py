@@ -29,7 +29,7 @@ from planner.tracing.placement import Placement, place
 from planner.verify.against import saved_parameters
 from planner.verify.audit import audit, planned_bytes
 from planner.verify.devices import PATIENCE, Devices
-from planner.verify.feeding import WriteLog, feed, feed_presharded, sources_of
+from planner.verify.feeding import WriteLog, feed, feed_presharded, sources_of, use_huge_pages
 from planner.verify.findings import Findings
 from planner.verify.pulse import Pulse
 from planner.verify.regions import Document, parameters_of
@@ -96,6 +96,7 @@ def _load_and_audit(job: Job, mesh: Mesh, device: torch.device, pulse: Pulse) ->
     memory, began = PrivateMemory(), time.perf_counter()
     gpu_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     model = job.placement.build(mesh=mesh, device=device, only_layers=job.only_layers)
+    use_huge_pages(model)
     held: Mapping[str, Tensor] = job.placement.parameters_of(model)
     log = WriteLog(held)
 
@@ -191,6 +192,7 @@ def run_reference(job: Job, pulse: Pulse) -> list[np.ndarray]:
         _pulse_in(part, pulse)
         return part
 
+    use_huge_pages(model)
     loaded(model.ends)
     batches = [Batch((len(tokens),)) for tokens in job.sequences]
     streams = [

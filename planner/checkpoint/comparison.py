@@ -28,6 +28,7 @@ _QUANTIZED = {
     "absmax": "bitsandbytes",
     "weight_scale": "FP8 or INT8",
     "SCB": "bitsandbytes",
+    "B": "Marlin",
     "gate_up_proj_blocks": "MXFP4",
 }
 # Tensors that a sound checkpoint may hold besides those of the language model.

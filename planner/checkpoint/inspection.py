@@ -32,6 +32,7 @@ from planner.planning import plan
 FORMAT = "shardlens.inspection"
 VERSION = 1
 _ENGINE = "torch"  # reads every format and every stored tensor, which vLLM and SGLang do not
+_FILES_NAMED = 10
 _NOT_COMPARED = "The tensors were not compared with a config."
 
 
@@ -90,7 +91,7 @@ def inspect_checkpoint(
     """Read the headers of a file, folder or Hub model, and compare them with its own config or with `config`."""
     files, name = locate(source, public=public)
     checkpoint = open_files(files, name)
-    findings = [Finding("error", p.kind, p.message, p.cause, file=p.file) for p in checkpoint.problems]
+    findings = list(_damage(checkpoint))
     model_source = None if config is None else read_source(config, public=public)
     try:
         model_source = replace(model_source or read_config_beside(files, checkpoint), checkpoint=checkpoint)
@@ -117,6 +118,15 @@ def inspect_checkpoint(
     if isinstance(files, HubFiles):
         model_source = replace(model_source, name=files.label, hub_id=files.label, revision=files.address.revision)
     return Inspection(checkpoint, model_source, tuple(findings), not any(t.is_misshapen for t in expected))
+
+
+def _damage(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """One finding for each kind, since a failed clone spoils a hundred files in the same way."""
+    for kind in dict.fromkeys(problem.kind for problem in checkpoint.problems):
+        first, *others = (problem for problem in checkpoint.problems if problem.kind == kind)
+        names = ", ".join(problem.file for problem in others[:_FILES_NAMED]) + ", …" * (len(others) > _FILES_NAMED)
+        likewise = f" The same goes for {_counted(len(others), 'more file')}: {names}." if others else ""
+        yield Finding("error", kind, first.message + likewise, first.cause, file=first.file)
 
 
 def _replan(source: ModelSource, checkpoint: Checkpoint, config: dict[str, Any]) -> list[Expected]:

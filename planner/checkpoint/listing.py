@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath, PureWindowsPath
 
 from planner.config.files import Files, LocalFiles, read_json_from
-from planner.config.limits import MAX_INDEX_BYTES
+from planner.config.limits import MAX_INDEX_BYTES, MAX_WEIGHT_FILES
 from planner.config.signatures import PICKLE_ADVICE
 from planner.errors import InputError
 
@@ -73,7 +73,7 @@ def _whole_sets(names: list[str]) -> list[str]:
 def _whole_set(name: str) -> list[str]:
     """All of model-00001-of-00003, given any one of them."""
     match = _NUMBERED.fullmatch(name)
-    if match is None or int(match[4]) == 0:
+    if match is None or not 0 < int(match[4]) <= MAX_WEIGHT_FILES:
         return [name]
     return [f"{match[1]}{number:05}{match[3]}" for number in range(1, int(match[4]) + 1)]
 
@@ -84,6 +84,8 @@ def _read_index(files: Files, index: str) -> Listing:
     if not isinstance(weight_map, dict) or not weight_map or not all(type(f) is str for f in weight_map.values()):
         raise InputError(f"{index} has no `weight_map` from tensor names to file names.")
     names = sorted(set(weight_map.values()))
+    if len(names) > MAX_WEIGHT_FILES:
+        raise InputError(f"{index} names more than the limit of {MAX_WEIGHT_FILES:,} files.")
     for name in names:
         if _leaves_folder(files, name):
             raise InputError(f"{index} points outside its folder, at {name!r:.200}. That file was not opened.")

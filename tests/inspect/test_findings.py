@@ -5,7 +5,7 @@ import pytest
 
 from planner import InputError, plan
 from planner.checkpoint.inspection import inspect_checkpoint
-from tests.input.samples import SECOND, TINY, cut, tiny_weights, write_folder, write_gguf
+from tests.input.samples import FIRST, LFS_POINTER, SECOND, TINY, cut, tiny_weights, write_folder, write_gguf
 from tests.inspect.headers_only import transformers_tensors, write_headers
 
 UP = "model.layers.1.mlp.up_proj"
@@ -127,6 +127,15 @@ def test_tensors_of_a_lost_file_are_put_down_to_it(tmp_path):
     lost, missing = inspect_checkpoint(tmp_path).findings
     assert (lost.kind, lost.file, missing.kind, len(missing.tensors)) == ("missing-file", SECOND, "missing-tensor", 10)
     assert SECOND in missing.cause
+
+
+def test_files_damaged_alike_share_a_finding(tmp_path):
+    write_folder(tmp_path)
+    for name in (FIRST, SECOND):
+        (tmp_path / name).write_bytes(LFS_POINTER)
+    finding = only_finding(tmp_path)
+    assert (finding.kind, finding.file) == ("lfs-pointer", FIRST)
+    assert f"1 more file: {SECOND}" in finding.message
 
 
 def test_a_cut_gguf_file(tmp_path):

@@ -50,7 +50,8 @@ def serve(host: str, port: int, public: bool | None) -> None:
         # A web page that points its own name at 127.0.0.1 must not reach local files through the app.
         options["server.allowedHosts"] = [host, "localhost", "127.0.0.1"]
     # Streamlit would ask outside hosts for this machine's addresses, and has no setting against it.
-    net_util.get_internal_ip = net_util.get_external_ip = lambda: None
+    for lookup in ("get_internal_ip", "get_external_ip"):
+        setattr(net_util, lookup, lambda: None)
     bootstrap.load_config_options(options)
     threading.Thread(target=import_module, args=["torch"], daemon=True).start()  # while the browser opens
     address = f"[{host}]" if ":" in host else host

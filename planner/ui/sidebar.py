@@ -9,7 +9,7 @@ from planner.ui.controls import Control
 from planner.ui.visit import UPLOADED, Visit
 from planner.ui.widgets import control, controls
 
-_FOLDED = {
+_FOLDED: dict[str, list[tuple[str, ...]]] = {
     "Precision": [("quantization",), ("dtype", "kv_dtype")],
     "More layout": [("dcp",), ("replicas",), ("pp_partition",), ("pad", "all_to_all")],
     "Hardware and engine": [

@@ -22,8 +22,9 @@ T = TypeVar("T")
 
 UPLOADED = "Uploaded model"
 PROFILE = "Custom cards"
-_FOCUS = ("layer", "tensor", "expert", "rank")
-_LINKED = ("model", *CONTROLS, *_FOCUS)
+_FOCUS = ("layer", "tensor", "parameter", "expert", "rank")
+_LINKED = ("model", *CONTROLS, *_FOCUS, "lookup", "phase", "gpus", "objective", "max_decode_ms", "checkpoint")
+_LOGGED = {"model", "engine", "gpu", "tp", "pp", "dp", "ep", "dcp", "quantization", "dtype"}  # what a log is a log of
 _OPENING = {"model": DEFAULT_PRESET, "tp": "8"}
 _MAX_INPUT = 2000
 _MAX_UPLOAD_BYTES = 64 * 2**20
@@ -38,7 +39,7 @@ class Visit:
         self.upload: ModelSource | None = None
         self.profile: dict[str, Any] | None = None
         self.startup_log: str | dict[str, Any] | None = None
-        self.notice = ""  # about the last upload
+        self.notice = ""  # about the last change
         self.upload_error = ""
         self.kept: dict[str, Plan] = {}  # for comparison
         self._memo: dict[str, tuple[object, Any]] = {}
@@ -48,12 +49,15 @@ class Visit:
 
     def set(self, **inputs: object) -> None:
         if "model" in inputs:
-            self.startup_log = None  # it described the model before
             self.inputs |= dict.fromkeys(_FOCUS, "")
-        if inputs.keys() & {"dp", "pp"}:  # these have an entry for each replica or stage
-            self.inputs["tokens_per_replica" if "dp" in inputs else "pp_partition"] = ""
+        for size, listed in (("dp", "tokens_per_replica"), ("pp", "pp_partition")):
+            if size in inputs:  # the list has an entry for each replica or stage
+                self.inputs[listed] = ""
         if inputs.keys() & {"model", *CONTROLS}:
             self.notice = self.upload_error = ""
+        if self.startup_log and inputs.keys() & _LOGGED:
+            self.startup_log = None
+            self.notice = "The start-up log is no longer used: it described the launch before this change."
         for name, value in inputs.items():
             self.inputs[name] = as_input(value) or (CONTROLS[name].default if name in CONTROLS else "")
 

@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 import torch
@@ -29,7 +28,7 @@ def visit(browser, address):
 
     def open_page(path="/", server=address, **options):
         page = browser.new_page(viewport={"width": 1280, "height": 900}, **options)
-        page.set_default_timeout(int(os.environ.get("W", 120_000)))
+        page.set_default_timeout(120_000)
         page.on("pageerror", lambda error: faults.append(str(error)))
         page.on("request", lambda r: faults.append(r.url) if r.url.startswith("http") and server not in r.url else None)
         pages.append(page)

@@ -94,7 +94,7 @@ def traffic_figure(view: PlanView, phase: str) -> go.Figure:
         "type": "heatmap",
         "z": [[size / MIB for size in row] for row in matrix],
         "zmin": 0,
-        "colorscale": [[0, "rgba(128,137,160,0.12)"], [1e-9, "#c3cdf5"], [1, "#3b55d0"]],
+        "colorscale": [[0, "rgba(128,137,160,0.12)"], [1e-9, "rgba(79,107,220,0.35)"], [1, "rgba(70,100,240,1)"]],
         "xgap": int(len(matrix) <= 64),
         "ygap": int(len(matrix) <= 64),
         "colorbar": {"title": {"text": "MiB"}, "thickness": 10, "outlinewidth": 0},

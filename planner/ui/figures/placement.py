@@ -39,11 +39,15 @@ def cluster_figure(view: PlanView) -> go.Figure:
     kinds = (("stage", "stage", layout.pp), ("dp_rank", "replica", layout.dp), ("ep_rank", "expert group", layout.ep))
     # A band says nothing new where each GPU is a group of its own.
     bands = [(key, name) for key, name, size in kinds if 1 < size < layout.stage_size or (key == "stage" and size > 1)]
+    # What all GPUs of a node have in common goes in its title.
+    titled = [band for band in bands if all(len({rank[band[0]] for rank in ranks}) == 1 for ranks in nodes.values())]
+    bands = [band for band in bands if band not in titled]
     pitch = 2 + 0.62 * len(bands)
     tiles = []
     for place, (node, ranks) in enumerate(sorted(nodes.items())):
         left, top = place % in_row * (widest + 0.3), place // in_row * pitch
-        label = f"node {node} · {' + '.join(dict.fromkeys(rank['memory']['gpu'] for rank in ranks))}"
+        cards = [" + ".join(dict.fromkeys(rank["memory"]["gpu"] for rank in ranks))] * (len(view.ranks) <= 64)
+        label = " · ".join([f"node {node}", *cards, *(f"{name} {ranks[0][key]}" for key, name in titled)])
         tiles.append(Tile((left, left + len(ranks)), (top, top + 0.62), EMPTY, label))
         for x, rank in enumerate(ranks):
             number, sides = rank["rank"], (left + x, left + x + 1)

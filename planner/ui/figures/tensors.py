@@ -86,7 +86,7 @@ def tensor_figure(view: PlanView, focus: Focus, rank: int | None = None) -> go.F
             )
         )
         if badged:
-            tiles += _badges(tiles[-1], ranks, across)
+            tiles += _badges(plane, tiles[-1], ranks, across)
     over = _block_edges(plane, focus.entry.get("blocks"))
     if 10 < len(pieces) == len({tuple(tile.y) for tile in tiles if not tile.badge}) <= 18:
         over.append(_thin_labels(tiles))
@@ -107,18 +107,17 @@ def _thin_labels(tiles: Sequence[Tile]) -> dict[str, Any]:
     }
 
 
-def _badges(tile: Tile, ranks: Sequence[int], upright: bool) -> list[Tile]:
+def _badges(plane: Plane, tile: Tile, ranks: Sequence[int], upright: bool) -> list[Tile]:
     """A small tile for each rank that holds a copy, lined up from one end of the slice."""
-
-    def part(side: Sequence[float], start: float, stop: float) -> tuple[float, float]:
-        return side[0] + start * (side[1] - side[0]), side[0] + stop * (side[1] - side[0])
-
+    whole = plane.place([(0, size) for size in plane.shape])
+    (start, stop), side, size = (tile.y, tile.x, whole["x"][1]) if upright else (tile.x, tile.y, whole["y"][1])
+    step = (stop - start) * (0.1 if upright else 0.085)
+    middle, half = sum(side) / 2, min(0.4 * (side[1] - side[0]), 0.05 * size)
     badges = []
     for place, rank in enumerate(ranks):
-        along, over = (0.015 + 0.075 * place, 0.08 + 0.075 * place), (0.14, 0.86)
+        along, over = (start + step * (place + 0.15), start + step * (place + 1.05)), (middle - half, middle + half)
         x, y = (over, along) if upright else (along, over)
-        badge = Tile(part(tile.x, *x), part(tile.y, *y), rank_colour(rank), str(rank), tile.hover, str(rank))
-        badges.append(badge._replace(badge=True))
+        badges.append(Tile(x, y, rank_colour(rank), str(rank), tile.hover, str(rank), badge=True))
     return badges
 
 
@@ -173,7 +172,7 @@ def parameter_figure(view: PlanView, parameter: Entry, layer: int | None, rank: 
 
 def refused_cut_figure(cut: BlockCut) -> go.Figure:
     """A close-up of the first boundary between two shards, over the blocks that it should have followed."""
-    broken = cut.piece // cut.block
+    broken, unit = cut.piece // cut.block, cut.unit.split()[-1]
     first, last = max(0, broken - 3) * cut.block, min(max(cut.total, cut.piece), (broken + 4) * cut.block)
     tiles = []
     for start in range(0, last, cut.piece):
@@ -184,11 +183,11 @@ def refused_cut_figure(cut: BlockCut) -> go.Figure:
     for start in range(first, last, cut.block):
         stop = min(start + cut.block, last)
         inside = start < cut.piece < stop
-        label = f"cut {cut.piece - start} | {stop - cut.piece}" if inside else f"{cut.unit} {start // cut.block}"
+        label = f"cut {cut.piece - start} | {stop - cut.piece}" if inside else f"{unit} {start // cut.block}"
         hover = f"{cut.unit} {start // cut.block}: {start}:{stop}"
         tiles.append(Tile((start, stop), (1.08, 2), ALARM if inside else NEUTRALS[1], label, hover))
     x = named_ticks({edge: str(edge) for edge in range(first, last + 1, cut.block)})
-    drawn = tile_figure(tiles, 190, x, named_ticks({0.46: "Shards ", 1.54: f"{cut.unit.capitalize()}s "}))
+    drawn = tile_figure(tiles, 190, x, named_ticks({0.46: "Shards ", 1.54: f"{unit.capitalize()}s "}))
     for y in ((0, 1.3), (1.8, 2)):  # the line spares the label
         drawn.add_shape(
             type="line", x0=cut.piece, x1=cut.piece, y0=y[0], y1=y[1], line={"width": 3, "color": "#7a1010"}

@@ -59,7 +59,7 @@ def _invite(visit: Visit, column: st.delta_generator.DeltaGenerator) -> None:
     except InputError:
         weights = None
     column.button(
-        "Use the model's", disabled=not weights, on_click=visit.set, kwargs={"checkpoint": weights}, width="stretch"
+        "Use sidebar model", disabled=not weights, on_click=visit.set, kwargs={"checkpoint": weights}, width="stretch"
     )
     details = [
         "Missing, unexpected and misshapen tensors are named, each with its likely cause.",

@@ -52,6 +52,8 @@ def show(visit: Visit) -> None:
     if run and run.running:
         _progress(run)
     elif run and run.report:
+        if not view or st.session_state["run_of"] != view.plan:
+            st.html(markup.banner("warn", "Earlier plan", "The settings have changed since the run below."))
         _report(run.report, "run")
     elif run:
         widgets.problem(run.error, "No result")
@@ -84,6 +86,7 @@ def _start_panel(visit: Visit, view: PlanView, asked: bool) -> str | None:
                 raise InputError("Give the checkpoint's folder or Hub id, or choose synthetic weights.")
             options = {name: parsed(name, visit.get(name), spec) for name, spec in _OPTIONS.items() if visit.get(name)}
             st.session_state["run"] = RUNS.start(view.document, checkpoint, **options)
+            st.session_state["run_of"] = view.plan
             st.rerun()
         except (Busy, InputError) as error:
             widgets.problem(error, "Not started")
@@ -102,22 +105,32 @@ def _progress(run: BackgroundRun) -> None:
 
 
 def _report(report: Report, key: str) -> None:
-    layout = " · ".join(f"{name} {size}" for name, size in report.layout.items() if size != 1 or name == "tp")
-    details = [f"{report.model}, {layout}", report.run.description, report.checkpoint.description, *report.reductions]
-    st.html(markup.banner("good" if report.ok else "bad", "Passed" if report.ok else "Failed", report.summary, details))
+    details = [f"Ran as: {report.run.description}", f"Weights: {report.checkpoint.description}", *report.reductions]
+    st.html(markup.banner("good" if report.ok else "bad", "Report", report.summary, details))
     checks = [{"Check": check.name, "Result": _STATUS[check.status], "Detail": check.detail} for check in report.checks]
     st.html(markup.table(checks))
     if report.ranks:
         widgets.section("Predicted beside measured", "For the layers that were loaded. Sizes are in bytes.")
-        widgets.grid(report.rank_rows())
+        rows = report.rank_rows()
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        paired = [name for name in names if name.startswith(("predicted", "measured"))]
+        for columns in (["rank", *paired], [name for name in names if name not in paired]):
+            st.html(markup.table([{name: _figure(row.get(name)) for name in columns} for row in rows], columns))
     st.download_button("Download the report", report.to_json(), "report.json", key=f"report_{key}", on_click="ignore")
+
+
+def _figure(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+    return str(value or "–")
 
 
 def _cluster(view: PlanView | None, checkpoint: str | None) -> None:
     widgets.section("On your own GPUs", "Copy plan.json to each host and run its line. Host 0 writes report.json.")
     if view:
         commands = torchrun_commands(view.layout.world_size, view.document["hardware"]["gpus_per_node"], checkpoint)
-        st.code("\n".join(commands), language=None, wrap_lines=True)
+        hosts = [{"where": f"host {host}", "command": command} for host, command in enumerate(commands)]
+        widgets.launch({"commands": hosts, "notes": ["Replace HOST_0 with the address of host 0."] * (len(hosts) > 1)})
         st.download_button("Download plan.json", view.plan.to_json, "plan.json", on_click="ignore")
     if file := st.file_uploader("Open a report", key="report_file"):
         try:

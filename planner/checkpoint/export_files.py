@@ -41,7 +41,7 @@ def tied_embedding(names: Mapping[str, object]) -> str | None:
     return next((name for name in names if name.endswith(_EMBEDDINGS)), None)
 
 
-def rank_files(folder: Path, plan: Mapping[str, Any], rank: int) -> list[Path]:
+def _rank_files(folder: Path, plan: Mapping[str, Any], rank: int) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
     files = sorted(folder.glob(file_name(plan, rank, "*"))) or sorted(folder.glob(_by_rank(rank, "*")))
@@ -57,7 +57,7 @@ def read_rank(folder: Path, plan: Mapping[str, Any], rank: int) -> tuple[dict[st
     """One rank's parameters by name, and the ranks for which its files say that they were written."""
     tensors: dict[str, Stored] = {}
     written_for = set()
-    for path in rank_files(folder, plan, rank):
+    for path in _rank_files(folder, plan, rank):
         file = open_checkpoint(path)
         if file.problems:
             raise InputError(f"{file.problems[0].message} {file.problems[0].cause}")

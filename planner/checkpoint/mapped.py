@@ -13,6 +13,7 @@ import torch
 
 from planner.checkpoint.contents import Checkpoint
 from planner.checkpoint.names import stored_name
+from planner.errors import InputError
 
 
 class Stored(NamedTuple):
@@ -41,9 +42,9 @@ class Stored(NamedTuple):
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    dtype = getattr(torch, name, None)
+    dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"torch has no dtype {name!r}")
+        raise InputError(f"A tensor has the dtype {name!r:.40}, which torch {torch.__version__} does not have.")
     return dtype
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from math import prod
+from math import lcm, prod
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +13,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from layers.formats.base import UNQUANTIZED
+from layers.cuts import ceil_div, round_up
+from layers.formats.base import UNQUANTIZED, LinearMethod
+from layers.formats.stored import Along, Flat
 from layers.loadable import Source
 
 _FILE_BYTES = 256 * 2**20
-_CHUNK_ELEMENTS = 2**22
+_CHUNK_ELEMENTS = 2**20
+_BAND_ELEMENTS = 2**19
 # Magnitudes change at these steps along both axes. Otherwise every block would get the same scale, and a scale that
 # was read from the wrong place would go unnoticed.
 _MAGNITUDE_STEPS = (1, 32, 128)
@@ -37,10 +40,7 @@ def synthetic_tensors(sources: Iterable[Source], dtype: torch.dtype) -> Iterator
             continue
         assert first.method is not None
         stacked = not name.endswith(f".{first.stored.checkpoint_name}")
-        encoded = [
-            first.method.quantize(_uneven(first.matrix, random).to(dtype))
-            for _ in range(first.shape[0] if stacked else 1)
-        ]
+        encoded = [_encoded(first.method, first.matrix, dtype, random) for _ in range(first.shape[0] if stacked else 1)]
         for name, source in stored.items():
             each = [tensors.pop(source.stored.name) for tensors in encoded]
             yield name, (torch.stack(each) if stacked else each[0]).to(source.dtype or dtype)
@@ -96,6 +96,30 @@ def _plain(source: Source, dtype: torch.dtype, random: np.random.Generator) -> T
         return _uniform(source.shape, dtype, random, 0.2, mean=1.0)
     inputs = source.matrix[1] if source.matrix else prod(source.shape[1:])
     return _uniform(source.shape, dtype, random, inputs**-0.5)
+
+
+def _encoded(
+    method: LinearMethod, matrix: tuple[int, ...], dtype: torch.dtype, random: np.random.Generator
+) -> dict[str, Tensor]:
+    """Quantizing takes some twenty bytes a weight, so it goes by bands of rows where a format can join them."""
+    rows, columns = matrix
+    stored = method.stored_tensors()
+    outputs = {
+        each.name: (axis, dim)
+        for each in stored
+        for axis, dim in enumerate(each.dims)
+        if isinstance(dim, Along) and dim.axis == "output"
+    }
+    step = round_up(ceil_div(_BAND_ELEMENTS, columns), lcm(_MAGNITUDE_STEPS[-1], *(d.per for _, d in outputs.values())))
+    if any(each.on_disk or each.lengths is not None or Flat in map(type, each.dims) for each in stored):
+        step = rows
+    bands = [
+        method.quantize(_uneven((min(step, rows - first), columns), random).to(dtype)) for first in range(0, rows, step)
+    ]
+    if len(bands) == 1:
+        return bands[0]
+    # Any band's value will do for a tensor with no output axis, such as one scale for the whole weight.
+    return bands[0] | {name: torch.cat([band[name] for band in bands], axis) for name, (axis, _) in outputs.items()}
 
 
 def _uneven(matrix: tuple[int, ...], random: np.random.Generator) -> Tensor:

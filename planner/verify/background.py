@@ -17,6 +17,7 @@ import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -26,6 +27,8 @@ from planner.verify.progress import Progress
 from planner.verify.report import Report, read_report
 
 _GRACE_SECONDS = 8.0
+# The server may be running from a checkout that is not installed.
+_HOME = str(Path(__file__).parents[2])
 
 
 class Busy(RuntimeError):
@@ -53,6 +56,7 @@ class BackgroundRun:
                 stderr=subprocess.PIPE,
                 pass_fds=[plan_file.fileno()],
                 start_new_session=True,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _HOME]))},
                 text=True,
                 errors="replace",
             )

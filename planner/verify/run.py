@@ -30,7 +30,7 @@ from planner.verify.pulse import RunFailed
 from planner.verify.regions import layer_kinds
 from planner.verify.report import CHECKS, Check, CheckpointUsed, Failure, Report
 from planner.verify.shrinking import smaller_configs
-from planner.verify.sizing import Shortage, shortage, stored_sizes, telling_layers
+from planner.verify.sizing import DISK, Shortage, shortage, stored_sizes, telling_layers
 from planner.verify.subject import Request, read_subject
 from planner.verify.team import LocalTeam, Team
 from planner.verify.trials import sequences, trials
@@ -123,8 +123,11 @@ class Verification:
         if lacking:
             tried = f" That is after reductions: {' '.join(self._shrunk)}" if self._shrunk else ""
             ways = ["--layers N"] * (self._layers is None or len(self._layers) > 1)
-            ways += ["--one-at-a-time"] * (not self._request.one_at_a_time)
-            ways += ["--device cpu"] * (self._devices.kind == "cuda")
+            if lacking.what == DISK:
+                ways += ["a TMPDIR on a larger disk"]
+            else:
+                ways += ["--one-at-a-time"] * (not self._request.one_at_a_time)
+                ways += ["--device cpu"] * (self._devices.kind == "cuda")
             advice = f" Try {' or '.join(ways)}." if ways else ""
             raise InputError(f"This run needs {lacking}.{tried}{advice}")
 
@@ -151,7 +154,7 @@ class Verification:
         return folder
 
     def _counted(self, stage: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        total, done = sum(stored_sizes(self._document, self._layers).values()), 0
+        total, done = max(1, sum(stored_sizes(self._document, self._layers).values())), 0
         self._listener(Progress(stage=stage))
         for name, tensor in tensors:
             yield name, tensor
@@ -166,9 +169,10 @@ class Verification:
         descriptions = [trial.description for trial in job.trials]
         if not reason:
             whole = self._team.run_alone("Running the unsharded reference", partial(run_reference, job))
-            for found, place in zip(findings, self._document["ranks"], strict=True):
-                replica = place["dp_rank"]
-                if place["stage"] == self._plan.layout.pp - 1:
+            layout = self._plan.layout
+            for rank, found in enumerate(findings):
+                replica = layout.index("replicas", rank)
+                if layout.index("pipeline", rank) == layout.pp - 1:
                     expected = [whole[replica][: trial.batch.tokens[replica]] for trial in job.trials]
                     compare_logits(found, expected, descriptions)
         self._note_drift(findings)

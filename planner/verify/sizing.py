@@ -14,10 +14,14 @@ from planner.verify.audit import parameter_bytes
 from planner.verify.devices import Devices
 from planner.verify.regions import Document, Parameter, layer_kinds, parameters_of, tensors_of
 
+DISK = "temporary disk space"
 # What a process needs besides its parameters: a forked one shares torch with the forkserver.
 _PROCESS_BYTES = 96 * MIB
 _CUDA_CONTEXT_BYTES = 1024 * MIB
-_USABLE = 0.9
+_MARGIN = 1.1
+# Working memory for each stored byte of a weight. Unpacking 4-bit codes takes about twenty bytes for each.
+_WORKING_FACTORS = {"float32": 0, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 12, "int8": 12}
+_PACKED_WORKING_FACTOR = 40
 
 
 class Shortage(NamedTuple):
@@ -82,17 +86,16 @@ def shortage(
     if writes:
         sizes = stored_sizes(plan, only_layers).values()
         disk, memory = (min(getattr(host, free) for host in devices.hosts) for free in ("free_disk", "free_memory"))
-        wants.append(Shortage("temporary disk space", sum(sizes), disk))
-        wants.append(Shortage("memory to write the checkpoint", 3 * max(sizes), memory))
-    return next((want for want in wants if want.needed > _USABLE * want.free), None)
+        wants.append(Shortage(DISK, sum(sizes), disk))
+        wants.append(Shortage("memory to write the checkpoint", 3 * max(sizes, default=0), memory))
+    wants = [want._replace(needed=round(want.needed * _MARGIN)) for want in wants]
+    return next((want for want in wants if want.needed > want.free), None)
 
 
 def _working_bytes(parameter: Parameter) -> int:
     """The float32 copy that a forward makes of a weight, or of one expert of a stack, and what decoding it takes."""
-    if not parameter.dtype or parameter.dtype == "float32":
-        return 0
     matrix = parameter_bytes(parameter) // (parameter.shape[0] if len(parameter.shape) > 2 else 1)
-    return matrix * (2 if parameter.dtype in ("float16", "bfloat16") else 16)
+    return matrix * _WORKING_FACTORS.get(parameter.dtype, _PACKED_WORKING_FACTOR)
 
 
 def _reference_bytes(plan: Document, only_layers: Collection[int] | None) -> int:
@@ -102,5 +105,5 @@ def _reference_bytes(plan: Document, only_layers: Collection[int] | None) -> int
     for name, size in sizes.items():
         by_layer[next((word for word in name.split(".") if word.isdigit()), "")] += size
     outside = by_layer.pop("", 0)
-    working = max(map(_working_bytes, parameters_of(plan, 0, only_layers).values())) * plan["layout"]["tp"]
-    return _PROCESS_BYTES + outside + max(by_layer.values(), default=0) + working
+    share = max(map(_working_bytes, parameters_of(plan, 0, only_layers).values()), default=0)
+    return _PROCESS_BYTES + outside + max(by_layer.values(), default=0) + share * plan["layout"]["tp"]

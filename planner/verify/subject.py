@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.checkpoint.download import download_checkpoint
-from planner.checkpoint.export_files import PLAN_FILE, is_export, rank_files
+from planner.checkpoint.export_files import PLAN_FILE, is_export, read_rank
 from planner.checkpoint.headers import Checkpoint, TensorHeader, has_weights, open_checkpoint
 from planner.checkpoint.listing import PICKLE_SUFFIXES
 from planner.checkpoint.names import bare_name
@@ -91,7 +91,7 @@ def read_subject(request: Request) -> Subject:
             raise InputError("--against needs the checkpoint that the files were cut from: give its folder or Hub id.")
         document = subject.given or subject.plan.to_dict()
         for rank in range(len(document["ranks"])):
-            rank_files(against, document, rank)
+            read_rank(against, document, rank)
     return subject
 
 

@@ -33,7 +33,9 @@ _ECHO_SECONDS = 2.0
 def warm_up() -> None:
     """Start the forkserver, which imports torch once for all ranks. This returns at once, so call it early."""
     before = set(psutil.Process().children())
-    _CONTEXT.set_forkserver_preload(["planner.verify.worker", __name__])
+    _CONTEXT.set_forkserver_preload(["torch", "planner.verify.worker", "planner.verify.team"])
+    # Python would otherwise import from the working folder, which may be a model's, with code in it.
+    os.environ["PYTHONSAFEPATH"], before_safe = "1", os.environ.get("PYTHONSAFEPATH", "")
     resource_tracker.ensure_running()
     # Ctrl-C reaches the whole process group. Ranks inherit this mask, and leave the answer to their parent.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -41,6 +43,7 @@ def warm_up() -> None:
         forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.environ["PYTHONSAFEPATH"] = before_safe
     for helper in set(psutil.Process().children()) - before:
         atexit.register(_end, helper)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -182,7 +182,10 @@ def run_reference(job: Job, pulse: Pulse) -> list[np.ndarray]:
     runs a model far larger than the host's memory.
     """
     pulse.step("running", 1.0)
-    model = job.placement.unsharded().build(Mesh(), "cpu", job.only_layers)
+    whole = job.placement.unsharded()
+    if job.against:  # a checkpoint rebuilt from per-rank files has only the tensors that the engine reads
+        whole = replace(whole, format_rules=job.placement.format_rules)
+    model = whole.build(Mesh(), "cpu", job.only_layers)
 
     def loaded(part: nn.Module) -> nn.Module:
         if faults := feed(sources_of(part), job.tensors, lambda *_: pulse.advance()):

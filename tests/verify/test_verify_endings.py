@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -101,6 +102,14 @@ def test_the_time_limit(tmp_path):
     done = shardlens("verify", config_file(tmp_path, LONG), "--tp=2", "--time-limit=0.5", "-o", tmp_path / "out.json")
     assert done.returncode == 1 and "time limit of 0.5 s" in done.stdout
     assert json.loads((tmp_path / "out.json").read_text())["failure"]["kind"] == "time_limit"
+
+
+def test_code_in_the_working_folder_is_not_run(tmp_path):
+    for module in ("torch", "signal"):
+        (tmp_path / f"{module}.py").write_text("raise SystemExit('imported from the model folder')")
+    command = [Path(sys.executable).with_name("shardlens"), "verify", config_file(tmp_path, LLAMA), "--device=cpu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "passes all 5 checks" in done.stdout and "model folder" not in done.stderr
 
 
 def test_the_report_never_replaces_another_file(tmp_path):

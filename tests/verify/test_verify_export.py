@@ -99,12 +99,18 @@ def test_stages_and_parts_in_vllms_naming(llama, tmp_path, monkeypatch):
     assert_all_pass(verified(llama, against=folder))
 
 
-def test_quantized_experts_survive_the_round_trip(tmp_path):
-    quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+    ],
+)
+def test_quantized_experts_survive_the_round_trip(tmp_path, quantization):
     sizes = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 1}
     config = models.QWEN3_MOE | sizes | {"quantization_config": quantization}
     config_file(source := tmp_path / "model", config)
-    sources = plan(config).placement.build(Mesh(), "meta").sources()
+    sources = plan(config).placement.unsharded().build(Mesh(), "meta").sources()
     write_tensors(synthetic_tensors(sources, torch.bfloat16), source)
     folder = exported(source, tmp_path / "out", tp=2, ep=2)
     assert_all_pass(verified(source, against=folder))

@@ -80,7 +80,8 @@ def test_other_habits(tmp_path, config, keywords):
 
 @pytest.mark.parametrize("quantization", [name for name in WHAT_IF if name != "none"])
 def test_every_weight_format(tmp_path, quantization):
-    config = models.LLAMA | {"hidden_size": 512, "intermediate_size": 512, "num_key_value_heads": 4}
+    """The MLP is large enough to be quantized in more than one band."""
+    config = models.LLAMA | {"hidden_size": 512, "intermediate_size": 1280, "num_key_value_heads": 4}
     keywords = {"tp": 2, "quantization": quantization, "engine": "torch"}
     assert_all_pass(verified(config_file(tmp_path, config), keywords))
 

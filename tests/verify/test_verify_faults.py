@@ -1,13 +1,14 @@
 """Each check fails when it should, and says where."""
 
 import json
+import os
 import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from planner import InputError, plan
-from tests.verify.models import LLAMA, assert_all_pass, config_file, detail, shardlens, statuses, verified
+from tests.verify.models import LLAMA, ROOT, assert_all_pass, config_file, detail, shardlens, statuses, verified
 
 K = "model.layers.{layer}.self_attn.k_proj.weight"
 
@@ -79,6 +80,13 @@ def test_an_offset_in_a_layer_that_is_not_loaded_still_fails(tmp_path):
     assert "On rank 1, the plan file copies model.layers.3.self_attn.k_proj.weight" in detail(report, "bytes")
 
 
+def test_a_gutted_plan_file_fails_or_is_refused(tmp_path):
+    report = verified(None, plan_file=written(tmp_path, plan(LLAMA), lambda document: document["tensors"].clear()))
+    assert "is never written" in detail(report, "coverage")
+    with pytest.raises(InputError, match="'save'"):
+        verified(None, plan_file=written(tmp_path, plan(LLAMA), lambda d: d["tensors"][0].update(dtype="save")))
+
+
 def test_flags_may_not_contradict_a_plan_file(tmp_path):
     with pytest.raises(InputError, match=r"--tp 4 contradicts plan\.json, which is for tp 2"):
         verified(None, {"tp": 4}, plan_file=written(tmp_path, plan(LLAMA, tp=2)))
@@ -90,7 +98,7 @@ def with_fault(tmp_path, code, *arguments):
         "import sys\nif 'resource_tracker' not in ' '.join(sys.orig_argv):\n    from layers import linear\n"
         + "".join(f"    {line}\n" for line in code.splitlines())
     )
-    done = shardlens("verify", *arguments, "--device", "cpu", "--json", PYTHONPATH=str(tmp_path))
+    done = shardlens("verify", *arguments, "--device", "cpu", "--json", PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
     assert done.returncode == 1, done.stderr
     return {
         check["name"]: check["detail"] for check in json.loads(done.stdout)["checks"] if check["status"] == "failed"

@@ -86,7 +86,7 @@ def test_the_vocabulary_is_reduced_and_then_the_experts(tmp_path, monkeypatch):
     assert len(edited.reductions) == 3 and "On rank 1, the plan file copies" in detail(edited, "bytes")
 
     with_free_disk(monkeypatch, 2**20)
-    with pytest.raises(InputError, match=r"needs 1\.\d+ MiB of temporary disk space, and 1\.00 MiB is free"):
+    with pytest.raises(InputError, match=r"needs 2\.\d+ MiB of temporary disk space, and 1\.00 MiB is free.*TMPDIR"):
         verified(config, {"tp": 2, "ep": 2})
 
 

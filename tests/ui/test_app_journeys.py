@@ -62,6 +62,16 @@ def test_clicks_drill_down_and_the_link_reproduces_them(visit, address):
     assert_looks_right(other, "parameter")
 
 
+def test_choosing_an_expert_finds_its_rank(visit):
+    page = visit(
+        "/shards?model=Qwen3-30B-A3B&tp=4&ep=4&tensor=model.layers.{layer}.mlp.experts.{expert}.up_proj.weight"
+    )
+    choose(page, "expert", "100")
+    shows(page, "experts.100.up_proj.weight")
+    shows(page, "On rank 3")  # 128 experts, 32 on each rank
+    assert_looks_right(page, "expert")
+
+
 def test_two_visitors_never_see_each_others_model(visit):
     first, second = visit("/?model=Qwen3-8B&tp=2"), visit("/?model=SmolLM2-135M&tp=2")
     stored = plan(TINY | {"num_hidden_layers": 7}, tp=4, gpu="L40S", max_model_len=1000)

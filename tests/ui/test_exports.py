@@ -31,7 +31,7 @@ def test_a_csv_too_long_for_a_spreadsheet_folds_its_experts(monkeypatch):
         found = rows(plan(MOE, tp=2, ep=2))
         return [(r["rank"], r["experts"]) for r in found if "layers.0." in r["tensor"] and ".w2." in r["tensor"]]
 
-    assert experts() == [("0", "[0:1]"), ("0", "[1:2]"), ("1", "[2:3]"), ("1", "[3:4]")]
+    assert experts() == [("0", ""), ("0", ""), ("1", ""), ("1", "")]
     monkeypatch.setattr(table, "MAX_ROWS", 10)
     assert experts() == [("0", "[0:2]"), ("1", "[2:4]")]
 

@@ -49,6 +49,16 @@ def test_an_edited_plan_is_not_passed_off_as_the_same():
     assert "differs from the file" in visit.notice
 
 
+def test_a_log_does_not_outlive_the_layout_that_it_describes():
+    visit = Visit({}, public=False)
+    visit.startup_log = "Available KV cache memory: 41.50 GiB"
+    visit.set(concurrency=4)
+    assert "startup_log" in visit.keywords()
+    visit.set(tp=4)
+    assert "startup_log" not in visit.keywords()
+    assert "no longer used" in visit.notice
+
+
 def test_sidecars_and_hardware_profiles_upload():
     visit = Visit({"model": "GPT-2"}, public=False)
     sidecar = {"bits": 4, "group_size": 128, "sym": True, "desc_act": False}

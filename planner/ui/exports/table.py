@@ -23,15 +23,17 @@ def plan_csv(plan: Plan) -> str:
     Beyond `MAX_ROWS`, the row of a rank's first expert stands for all that its `experts` column names.
     """
     view = PlanView(plan)
-    folded = _row_count(view) > MAX_ROWS
+    if _row_count(view) <= MAX_ROWS:
+        rows = [(shard, "") for shard in plan.shards()]
+    else:
+        rows = [(shard, experts) for name, experts in _folded_tensors(view) for shard in plan.shards(tensor=name)]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(COLUMNS)
-    for name, experts in _tensors(view, folded):
-        for shard in plan.shards(tensor=name):
-            names = map(as_text, (shard.tensor, shard.parameter, shard.dtype))
-            boxes = box_text(shard.source), box_text(shard.target)
-            writer.writerow([shard.rank, *names, list(shard.shape), *boxes, shard.bytes, experts])
+    for shard, experts in sorted(rows, key=lambda row: row[0].rank):
+        names = map(as_text, (shard.tensor, shard.parameter, shard.dtype))
+        boxes = box_text(shard.source), box_text(shard.target)
+        writer.writerow([shard.rank, *names, list(shard.shape), *boxes, shard.bytes, experts])
     return text.getvalue()
 
 
@@ -49,14 +51,12 @@ def _row_count(view: PlanView) -> int:
     )
 
 
-def _tensors(view: PlanView, folded: bool) -> Iterator[tuple[str, str]]:
-    """Each tensor's name once, with the experts that its rows stand for."""
+def _folded_tensors(view: PlanView) -> Iterator[tuple[str, str]]:
+    """Each tensor's name, and of each range of experts the first, with the experts that its rows stand for."""
     for layer, entries in view.by_layer.items():
         names: dict[str, str] = {}
         for entry in entries:
             ranges = experts_of(entry)
-            if not folded:
-                ranges = [(expert, expert + 1) for start, stop in ranges for expert in range(start, stop)]
             for number in layers_of(entry) if layer is None else [layer]:
                 for start, stop in ranges:
                     names[Focus(entry, number, start).name] = box_text([(start, stop)])

@@ -70,7 +70,8 @@ def tensor_figure(view: PlanView, focus: Focus, rank: int | None = None) -> go.F
         copies = f" · {len(ranks)} copies" if len(ranks) > 1 else ""
         across = plane.across is not None and tuple(box[plane.across]) != (0, plane.shape[plane.across])
         badged = 1 < len(ranks) <= _MOST_BADGES and len(pieces) <= 2 * _MOST_TICKS
-        colour, label = colour_of(ranks, view.layout.stage_size), ranks_text(ranks) + copies
+        shown = rank if rank is not None and rank in ranks else ranks[0]
+        label = ranks_text(ranks) + copies
         if across and len(pieces) > 4:
             label = f"×{len(ranks)}" if badged else str(ranks[0]) + "+" * bool(copies)
         elif badged:
@@ -78,10 +79,12 @@ def tensor_figure(view: PlanView, focus: Focus, rank: int | None = None) -> go.F
         tiles.append(
             Tile(
                 **plane.place(box),
-                colour=paler(colour, 0.55) if badged else colour,
+                colour=paler(rank_colour(shown), 0.55)
+                if badged
+                else colour_of([shown, *ranks[1:]], view.layout.stage_size),
                 label=label,
                 hover=f"{ranks_text(ranks)}{copies}\n{focus.name}\nsource {box_text(box)}",
-                pick=str(rank if rank in ranks else ranks[0]),
+                pick=str(shown),
                 chosen=rank in ranks,
             )
         )

@@ -10,7 +10,7 @@ import streamlit as st
 from planner.ui import markup, summary, widgets
 from planner.ui.figures.placement import OUTSIDE, layer_figure, layers_figure
 from planner.ui.figures.tensors import parameter_figure
-from planner.ui.plan_view import Focus, PlanView, experts_of
+from planner.ui.plan_view import Entry, Focus, PlanView, experts_of
 from planner.ui.views import slices
 from planner.ui.views.refusal import view_or_explain
 from planner.ui.visit import Visit
@@ -44,12 +44,9 @@ def _by_tensor(visit: Visit, view: PlanView, layer: int | None, columns: list[An
     focus = Focus(entries[name], layer)
     with columns[1]:
         rank = int(widgets.choice(visit, "rank", "Rank", [str(rank) for rank in view.readers(focus)]))
-    if experts := experts_of(focus.entry):
+    if experts_of(focus.entry):
         with columns[2]:
-            shards = [shard for shard in focus.entry["shards"] if rank in shard["ranks"]]
-            held = sorted({expert for shard in shards for expert in range(*shard["experts"])})
-            label = f"Expert (of {experts[-1][1]})"
-            focus = focus._replace(expert=int(widgets.choice(visit, "expert", label, [str(n) for n in held])))
+            focus = focus._replace(expert=_expert(visit, view, focus, rank))
 
     def pick_tensor(pick: str) -> None:
         rank, _, tensor = pick.partition(" ")
@@ -65,6 +62,23 @@ def _by_tensor(visit: Visit, view: PlanView, layer: int | None, columns: list[An
     slices.show(visit, view, focus, with_scales=True)
     widgets.section("Shards of this tensor", _BOXES)
     widgets.grid(_rows(view.plan.shards(tensor=focus.name), "parameter"))
+
+
+def _expert(visit: Visit, view: PlanView, focus: Focus, rank: int) -> int:
+    """One of the rank's experts. Choosing any other moves on to a rank that holds it."""
+
+    def experts(shards: Iterable[Entry]) -> list[str]:
+        return [str(expert) for expert in sorted({n for shard in shards for n in range(*shard["experts"])})]
+
+    def follow() -> None:
+        expert = st.session_state["input_expert"]
+        holders = view.readers(focus._replace(expert=int(expert)))
+        visit.set(expert=expert, rank=rank if rank in holders else holders[0])
+
+    shards = list(view.shards(focus))
+    expert = widgets.chosen(visit, "expert", experts(shard for shard in shards if rank in shard["ranks"]))
+    st.selectbox("Expert", experts(shards), **widgets.bound(visit, "expert", expert) | {"on_change": follow})
+    return int(expert)
 
 
 def _by_parameter(visit: Visit, view: PlanView, layer: int | None, columns: list[Any]) -> None:

@@ -29,7 +29,6 @@ class Habits:
     pad_vocabulary_to_ranks: bool = True
     fuse_shared_expert: bool = False
     router_dtype: torch.dtype | None = None
-    sparse_cache_keeps_rope_wide: bool = False
     pads_shared_expert_blocks: bool = False
     compressed_cache_needs_fp8: bool = False
     # A compressor's running inputs are paged like a window's cache.

@@ -140,7 +140,7 @@ class LatentAttention(Mixer):
     def _cache_bytes(self, build: Build) -> int:
         spec = self.spec
         latent = (spec.kv_rank + spec.rotary.size) * build.kv_dtype.itemsize
-        if spec.sparse and build.kv_dtype.itemsize == 1 and build.habits.sparse_cache_keeps_rope_wide:
+        if spec.sparse and build.kv_dtype.itemsize == 1 and build.format_rules.sparse_cache_keeps_rope_wide:
             latent = scaled_fp8_bytes(spec.kv_rank) + 2 * spec.rotary.size
         return latent + (scaled_fp8_bytes(spec.indexer.head_size) if spec.indexer else 0)
 

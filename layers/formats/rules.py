@@ -32,6 +32,9 @@ def dealt_in_runs(width: int, group: Group, run: int, pad_to: int = 1) -> Cut:
 
 
 class FormatRules:
+    # Sparse attention's FP8 cache has scales for the latent, and keeps the rotary part in 16 bits.
+    sparse_cache_keeps_rope_wide = False
+
     def linear(self, method: LinearMethod, geometry: Geometry, layer: str) -> LinearMethod:
         """The format in which a linear layer is held. Raises `ShardError` for a shard that cannot be."""
         method = method.fitted(geometry)

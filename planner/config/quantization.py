@@ -51,11 +51,16 @@ _NARROW = re.compile(r"\.(in_proj_(a|b|ba)|b_proj|dt_proj|x_proj)$")
 
 
 class Quantization(QuantConfig):
-    """`name` is the format, `origin` where it was read, and `kv_dtype` "fp8" if it declares such a cache."""
+    """`name` is the format, `origin` where it was read, and `kv_dtype` "fp8" if it declares such a cache.
 
-    def __init__(self, scheme: Scheme, origin: str, context: Context) -> None:
+    `written` are the settings just as `origin` has them, before other files fill their gaps; `config` is the model's.
+    """
+
+    def __init__(self, scheme: Scheme, origin: str, written: Fields, context: Context) -> None:
         self.name = scheme.name
         self.origin = origin
+        self.written = written
+        self.config = context.config
         self.kv_dtype = "fp8" if scheme.kv_cache == "fp8" else None
         self.notices = []
         if scheme.kv_cache not in (None, "", "none", "fp8"):
@@ -73,6 +78,10 @@ class Quantization(QuantConfig):
             method = self._fused(key)
             self._chosen[key] = self._scheme.adapt(method, key) if self._scheme.adapt else method
         return self._chosen[key]
+
+    @property
+    def is_modelopt(self) -> bool:
+        return self.name.startswith("modelopt")
 
     def skips(self, module: str) -> bool:
         """Whether the settings' own lists, rather than custom, leave `module` unquantized."""
@@ -111,13 +120,14 @@ class Quantization(QuantConfig):
         return default if is_stored else UNQUANTIZED
 
 
-def _declared(config: Mapping[str, Any], sidecars: Mapping[str, Any]) -> tuple[Fields, str] | None:
-    """The settings and the file that holds them. A sidecar fills in what config.json leaves out."""
-    found: list[tuple[Fields, str]] = []
+def _declared(config: Mapping[str, Any], sidecars: Mapping[str, Any]) -> tuple[Fields, str, Fields] | None:
+    """The settings, their file, and what that file alone says. A sidecar fills in what config.json leaves out."""
+    found: list[tuple[Fields, str, Fields]] = []
     for holder in (config, *(config.get(key) for key in ("text_config", "llm_config", "language_config"))):
         for key in ("quantization_config", "compression_config", "quantization"):
             if isinstance(holder, Mapping) and holder.get(key) and not found:
-                found.append((Fields.of(holder[key], f"config.json: {key}"), "config.json"))
+                fields = Fields.of(holder[key], f"config.json: {key}")
+                found.append((fields, "config.json", fields))
     for file, method in (
         ("hf_quant_config.json", "modelopt"),
         ("quantize_config.json", "gptq"),
@@ -127,11 +137,12 @@ def _declared(config: Mapping[str, Any], sidecars: Mapping[str, Any]) -> tuple[F
             fields = Fields.of(sidecars[file], file)
             values = fields.child("quantization").values or fields.values
             if not found or _method_name(found[0][0]) in (method, ""):
-                found.append((Fields({"quant_method": method, **values}, file), file))
+                found.append((Fields({"quant_method": method, **values}, file), file, fields))
     if not found:
         return None
-    merged = {key: value for fields, _ in reversed(found) for key, value in fields.values.items()}
-    return Fields(merged, found[0][0].where), found[0][1]
+    merged = {key: value for fields, *_ in reversed(found) for key, value in fields.values.items()}
+    first, origin, written = found[0]
+    return Fields(merged, first.where), origin, written
 
 
 def _method_name(fields: Fields) -> str:
@@ -141,13 +152,13 @@ def _method_name(fields: Fields) -> str:
     return method or ("bitsandbytes" if "load_in_4bit" in fields or "load_in_8bit" in fields else "")
 
 
-def _read(fields: Fields, origin: str, context: Context) -> Quantization:
+def _read(fields: Fields, origin: str, written: Fields, context: Context) -> Quantization:
     method = _method_name(fields)
     if method not in _READERS:
         found = f"the method {method!r:.60}, which is not supported" if method else "no quant_method"
         raise InputError(f"{fields.where} has {found}. Shardlens reads {_SUPPORTED}.")
     try:
-        return Quantization(_READERS[method](fields, context), origin, context)
+        return Quantization(_READERS[method](fields, context), origin, written, context)
     except ConfigError as error:
         raise InputError(f"{fields.where}: {error}.") from None
 
@@ -175,4 +186,5 @@ def read_quantization(
         return own
     if name not in WHAT_IF:
         raise InputError(f"quantization {what_if!r:.60} is not one of {', '.join(WHAT_IF)} or {NONE}.")
-    return _read(Fields(WHAT_IF[name], f"quantization {name}"), "what if", Context({}))
+    fields = Fields(WHAT_IF[name], f"quantization {name}")
+    return _read(fields, "what if", fields, Context({}))

@@ -39,6 +39,10 @@ class FamilyRules:
     accepts_ep_without_experts: bool = False
     # The cache's type where neither the user nor the checkpoint names one.
     kv_dtype: torch.dtype | None = None
+    # Whether the FP8 cache that a checkpoint declares is taken. vLLM takes ModelOpt's in any family.
+    reads_declared_cache: bool = True
+    # vLLM: what the family's class misreads in a checkpoint's settings, as warnings.
+    misreads: Callable[[Quantization], list[str]] | None = None
     # vLLM: with tp, dp and ep together, each rank takes a share of the tokens into expert layers, or into all MLPs.
     shares_tokens: bool = False
     shares_tokens_in_dense_layers: bool = False
@@ -69,6 +73,16 @@ class Engine:
         if declared is not None and declared.itemsize == 2:
             return declared
         return self.rules(family).fallback_dtype or self.fallback_dtype
+
+    def overlooked_cache(self, family: str, quantization: Quantization | None) -> list[str]:
+        if not quantization or not quantization.kv_dtype or self.rules(family).kv_dtype:
+            return []
+        why = self.why_cache_is_overlooked(family, quantization)
+        advice = "An FP8 cache in this plan needs --kv-cache-dtype added to the launch command."
+        return [f"The checkpoint declares an FP8 KV cache, but {self} {why}. {advice}"] if why else []
+
+    def why_cache_is_overlooked(self, family: str, quantization: Quantization) -> str | None:
+        return None
 
     def partition(self, layers: int, stages: int) -> list[int]:
         """Spare layers go to the stages before the last, which has the head to run."""

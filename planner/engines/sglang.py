@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -45,13 +45,26 @@ class Sglang(Engine):
             dense_scope="stage",
             dispatch="all_to_all" if all_to_all else "none",
             fuse_shared_expert=fuses is not None and not all_to_all and fuses(spec, layout),
-            sparse_cache_keeps_rope_wide=True,
             sends_residual_apart=True,
             sends_slices=True,
         )
+
+    def why_cache_is_overlooked(self, family: str, quantization: Quantization) -> str | None:
+        if not self.rules(family).reads_declared_cache:
+            return "chooses the cache of sparse attention by the card, and takes 16 bits before Blackwell"
+        if not quantization.is_modelopt or quantization.origin != "config.json":
+            return None
+        written = quantization.written
+        scheme, algorithm = written.values.get("kv_cache_scheme"), written.text("quant_algo")
+        if isinstance(scheme, Mapping) or "kv_cache_quant_algo" in written:
+            return None
+        if scheme is None:
+            return None if algorithm == "mixed_precision" else "looks for that only in config.json"
+        return None if "fp4" in algorithm else "reads kv_cache_scheme only as an object"
 
     def format_rules(self, quantization: Quantization | None) -> FormatRules:
         return sglang_formats.format_rules(quantization)
 
     def warnings(self, family: str, quantization: Quantization | None, held: Collection[LinearMethod]) -> list[str]:
-        return self.unchecked_family(family) + sglang_formats.format_warnings(quantization, held)
+        warnings = self.unchecked_family(family) + sglang_formats.format_warnings(quantization, held)
+        return warnings + self.overlooked_cache(family, quantization)

@@ -39,6 +39,8 @@ def _refuse_cut_bitsandbytes(method: LinearMethod, is_split: bool, layer: str) -
 
 
 class SglangFormatRules(FormatRules):
+    sparse_cache_keeps_rope_wide = True
+
     def linear(self, method: LinearMethod, geometry: Geometry, layer: str) -> LinearMethod:
         if method is UNQUANTIZED:
             return method

@@ -11,7 +11,7 @@ from layers.habits import Dispatch, Habits
 from layers.models.spec import ModelSpec
 from layers.parallel.layout import Layout
 from planner.config.quantization import Quantization
-from planner.engines import vllm_formats
+from planner.engines import vllm_formats, vllm_modelopt
 from planner.engines.families import family_table
 from planner.engines.profile import Engine
 
@@ -50,14 +50,22 @@ class Vllm(Engine):
             dense_scope="alone" if shares_tokens and rules.shares_tokens_in_dense_layers else "attention",
             dispatch="all_to_all" if all_to_all else dispatch,
             pad_vocabulary_to_ranks=False,
-            sparse_cache_keeps_rope_wide=True,
             attention_reduce_scatters=False,
             sends_residual_apart=True,
             sends_slices=True,
         )
 
+    def why_cache_is_overlooked(self, family: str, quantization: Quantization) -> str | None:
+        if quantization.is_modelopt:
+            return None if vllm_modelopt.declares_cache(quantization) else "looks for that only in config.json"
+        return None if self.rules(family).reads_declared_cache else "does not apply that to latent attention"
+
     def format_rules(self, quantization: Quantization | None) -> FormatRules:
         return vllm_formats.format_rules(quantization)
 
     def warnings(self, family: str, quantization: Quantization | None, held: Collection[LinearMethod]) -> list[str]:
-        return self.unchecked_family(family) + vllm_formats.format_warnings(quantization, held)
+        warnings = self.unchecked_family(family) + vllm_formats.format_warnings(quantization, held)
+        if quantization and quantization.origin != "what if":
+            misreads = self.rules(family).misreads
+            warnings += vllm_modelopt.warnings(quantization) + (misreads(quantization) if misreads else [])
+        return warnings + self.overlooked_cache(family, quantization)

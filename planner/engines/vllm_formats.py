@@ -27,6 +27,7 @@ from planner.engines.format_limits import (
     unsupported,
     warnings_for,
 )
+from planner.engines.vllm_modelopt import declares_cache
 
 _ENGINE = "vLLM"
 _WRONG_SCALES = "; vLLM would start, but with too few scales on each rank, and load the wrong ones"
@@ -44,6 +45,9 @@ def _loadable(method: LinearMethod) -> LinearMethod:
 
 
 class VllmFormatRules(FormatRules):
+    def __init__(self, sparse_cache_keeps_rope_wide: bool) -> None:
+        self.sparse_cache_keeps_rope_wide = sparse_cache_keeps_rope_wide
+
     def linear(self, method: LinearMethod, geometry: Geometry, layer: str) -> LinearMethod:
         if method is UNQUANTIZED:
             return method
@@ -101,11 +105,14 @@ def _checked(method: LinearMethod) -> bool:
     return isinstance(method, GptqMethod | Mxfp4Method) or (isinstance(method, AwqMethod) and not method.symmetric)
 
 
-_RULES = VllmFormatRules()
+_RULES = VllmFormatRules(sparse_cache_keeps_rope_wide=True)
+_RULES_WITH_PLAIN_CACHE = VllmFormatRules(sparse_cache_keeps_rope_wide=False)
 
 
 def format_rules(quantization: Quantization | None) -> FormatRules:
-    return _RULES
+    """The FP8 cache that ModelOpt declares selects another sparse attention kernel than the flag does."""
+    declared = quantization and quantization.is_modelopt and quantization.kv_dtype and declares_cache(quantization)
+    return _RULES_WITH_PLAIN_CACHE if declared else _RULES
 
 
 def format_warnings(quantization: Quantization | None, held: Iterable[LinearMethod]) -> list[str]:

@@ -9,6 +9,7 @@ import torch
 from layers.errors import ShardError
 from layers.models.spec import ModelSpec
 from layers.parallel.layout import Layout
+from planner.config.quantization import Quantization
 from planner.engines.families.multimodal import QWEN_SGLANG_RENAMES, QWEN_VLLM_RENAMES, sglang_qwen_tower
 from planner.engines.families.text import check_experts_outnumber_ranks
 from planner.engines.profile import FamilyRules, Renames
@@ -39,6 +40,18 @@ def _check_vllm_qwen(spec: ModelSpec, layout: Layout) -> None:
         raise ShardError(f"{spec.experts} routed experts are fewer than tp {layout.tp}")
 
 
+def _vllm_misreads_deepseek_v4(quantization: Quantization) -> list[str]:
+    config, found = quantization.config, []
+    if config.get("model_type") != "deepseek_v4" and "auto_map" not in config:
+        found.append('vLLM knows this architecture only with "model_type": "deepseek_v4". Set that in config.json.')
+    if quantization.name.startswith("fp8") and "expert_dtype" not in config:
+        found.append(
+            "vLLM takes the experts to be FP4 where the config does not give their type. This plan holds only once "
+            '"expert_dtype": "fp8" is added to config.json.'
+        )
+    return found
+
+
 VLLM_QWEN3_5 = FamilyRules(
     {"attention_reduce_scatters": True, "whole_gates_in_formats": ("awq", "gptq")},
     renames=QWEN_VLLM_RENAMES,
@@ -66,6 +79,7 @@ VLLM = {
         },
         renames=DEEPSEEK_V4_RENAMES,
         kv_dtype=torch.float8_e4m3fn,
+        misreads=_vllm_misreads_deepseek_v4,
         shares_tokens_in_pipeline=False,
         shares_tokens=True,
     ),

@@ -59,7 +59,7 @@ def _with_fused_indexer_inputs(spec: ModelSpec) -> ModelSpec:
     return replace(spec, blocks=tuple(map(adapted, spec.blocks)))
 
 
-VLLM_DEEPSEEK = FamilyRules({"attention_reduce_scatters": True}, shares_tokens=True)
+VLLM_DEEPSEEK = FamilyRules({"attention_reduce_scatters": True}, shares_tokens=True, reads_declared_cache=False)
 VLLM_SPARSE_DEEPSEEK = replace(VLLM_DEEPSEEK, shares_tokens_in_dense_layers=True)
 VLLM = {
     "llama": FamilyRules(ONE_STREAM),
@@ -107,7 +107,7 @@ SGLANG = {
     "mistral": replace(SGLANG_LLAMA, recorded=False),
     "phi3": SGLANG_LLAMA,
     "qwen2": FamilyRules({"tied_copy_is_head": True}, has_data_parallel_attention=False),
-    "mimo": FamilyRules(has_data_parallel_attention=False, recorded=False),
+    "mimo": FamilyRules(has_pipeline=False, has_data_parallel_attention=False, recorded=False),
     "qwen3": FamilyRules({"tied_copy_is_head": True, "dense_reduce_scatters": False}),
     "gpt2": FamilyRules(has_pipeline=False, has_data_parallel_attention=False, recorded=False),
     "mixtral": SGLANG_LLAMA,
@@ -115,8 +115,8 @@ SGLANG = {
     "qwen3_moe": FamilyRules(HEAD_EVERYWHERE, check=check_experts_outnumber_ranks),
     "deepseek_v2": SGLANG_DEEPSEEK,
     "deepseek_v3": SGLANG_FUSING_DEEPSEEK,
-    "deepseek_v32": SGLANG_DEEPSEEK,
-    "glm_moe_dsa": SGLANG_FUSING_DEEPSEEK,
+    "deepseek_v32": replace(SGLANG_DEEPSEEK, reads_declared_cache=False),
+    "glm_moe_dsa": replace(SGLANG_FUSING_DEEPSEEK, reads_declared_cache=False),
     "glm4_moe": FamilyRules(
         HEAD_EVERYWHERE | {"router_dtype": torch.float32},
         check=check_experts_outnumber_ranks,

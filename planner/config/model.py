@@ -125,6 +125,7 @@ def prepare(
         if adapt := profile.rules(family.name).adapt:
             spec = adapt(spec)
         weight_format = read_quantization(source.config, source.sidecars, quantization, source.checkpoint)
+        weight_format = weight_format and profile.as_read(family.name, weight_format)
         declared = declared_dtype(source.config)
         served = read_dtype(dtype, "dtype") or profile.serving_dtype(family.name, declared)
         cache = read_dtype(kv_dtype, "kv_dtype", CACHE_TYPES)

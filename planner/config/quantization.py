@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from math import lcm
 from typing import Any
@@ -82,6 +83,11 @@ class Quantization(QuantConfig):
     @property
     def is_modelopt(self) -> bool:
         return self.name.startswith("modelopt")
+
+    def without_cache(self, notice: str) -> Quantization:
+        plain = copy(self)
+        plain.kv_dtype, plain.notices = None, [*self.notices, notice]
+        return plain
 
     def skips(self, module: str) -> bool:
         """Whether the settings' own lists, rather than custom, leave `module` unquantized."""

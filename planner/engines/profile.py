@@ -74,12 +74,14 @@ class Engine:
             return declared
         return self.rules(family).fallback_dtype or self.fallback_dtype
 
-    def overlooked_cache(self, family: str, quantization: Quantization | None) -> list[str]:
-        if not quantization or not quantization.kv_dtype or self.rules(family).kv_dtype:
-            return []
-        why = self.why_cache_is_overlooked(family, quantization)
-        advice = "An FP8 cache in this plan needs --kv-cache-dtype added to the launch command."
-        return [f"The checkpoint declares an FP8 KV cache, but {self} {why}. {advice}"] if why else []
+    def as_read(self, family: str, quantization: Quantization) -> Quantization:
+        """A checkpoint's settings, less what this engine overlooks in them."""
+        declared = quantization.kv_dtype and not self.rules(family).kv_dtype
+        if declared and (why := self.why_cache_is_overlooked(family, quantization)):
+            return quantization.without_cache(
+                f"The checkpoint declares an FP8 KV cache, but {self} {why}. Set kv_dtype to fp8 to get one."
+            )
+        return quantization
 
     def why_cache_is_overlooked(self, family: str, quantization: Quantization) -> str | None:
         return None

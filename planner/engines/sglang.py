@@ -66,5 +66,4 @@ class Sglang(Engine):
         return sglang_formats.format_rules(quantization)
 
     def warnings(self, family: str, quantization: Quantization | None, held: Collection[LinearMethod]) -> list[str]:
-        warnings = self.unchecked_family(family) + sglang_formats.format_warnings(quantization, held)
-        return warnings + self.overlooked_cache(family, quantization)
+        return self.unchecked_family(family) + sglang_formats.format_warnings(quantization, held)

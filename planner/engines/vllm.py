@@ -68,4 +68,4 @@ class Vllm(Engine):
         if quantization and quantization.origin != "what if":
             misreads = self.rules(family).misreads
             warnings += vllm_modelopt.warnings(quantization) + (misreads(quantization) if misreads else [])
-        return warnings + self.overlooked_cache(family, quantization)
+        return warnings

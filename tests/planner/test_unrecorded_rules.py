@@ -72,18 +72,24 @@ def warns(document, words):
 )
 def test_a_declared_cache_counts_only_where_the_engine_looks(planned, engine, config, beside, overlooked_by):
     document = planned(DENSE | config, beside, engine=engine)
-    assert cache_bytes(document) == DENSE_VALUES
+    assert cache_bytes(document) == DENSE_VALUES * (2 if engine in overlooked_by else 1)
     assert warns(document, "declares an FP8 KV cache, but") == (engine in overlooked_by)
 
 
+def test_an_overlooked_cache_is_had_by_the_flag(planned):
+    document = planned(DENSE | inline(MIXED), sidecar(MIXED), kv_dtype="fp8")
+    assert cache_bytes(document) == DENSE_VALUES
+    assert "--kv-cache-dtype fp8" in document["launch"]["commands"][0]["command"]
+
+
 def test_sglang_takes_no_declared_cache_for_sparse_attention(planned):
-    assert warns(planned(SPARSE, sidecar(NVFP4), engine="sglang"), "16 bits before Blackwell")
+    assert cache_bytes(planned(SPARSE, sidecar(NVFP4), engine="sglang")) == 2 * (2 * (512 + 64) + INDEXER)
 
 
 def test_vllm_applies_a_compressed_tensors_cache_only_to_grouped_attention(planned):
     declared = {"quantization_config": {"quant_method": "compressed-tensors", "kv_cache_scheme": FP8_CACHE}}
-    assert not warns(planned(DENSE | declared), "latent attention")
-    assert warns(planned(SPARSE | declared), "does not apply that to latent attention")
+    assert cache_bytes(planned(DENSE | declared)) == DENSE_VALUES
+    assert cache_bytes(planned(SPARSE | declared)) == 2 * (2 * (512 + 64) + INDEXER)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -67,7 +67,8 @@ def type_choice(page: Page, name: str, value: str) -> None:
     """Type into the menu or field of an input. Enter then commits it."""
     field = page.locator(f".st-key-input_{name} input")
     field.click()
-    field.fill(value)
+    field.press("ControlOrMeta+A")
+    field.press_sequentially(value)
 
 
 def choose(page: Page, name: str, value: str) -> None:

@@ -60,7 +60,7 @@ def plan_html(plan: Plan) -> str:
             markup.section(f"Traffic in a {phase} step", "Times are estimates."),
             summary.collectives_table(view, phase),
         ]
-        parts += [traffic_figure(view, phase)] if view.document["communication"] else []
+        parts += [traffic_figure(view, phase).update_layout(width=560)] if view.document["communication"] else []
     launch = view.document["launch"]
     if launch["commands"]:
         parts.append(markup.section("Launch", " ".join(launch["notes"])))

@@ -98,7 +98,7 @@ def _progress(run: BackgroundRun) -> None:
     if not run.running:
         st.rerun()
     progress = run.progress
-    st.html(markup.banner("info", "Running", progress.stage))
+    st.html(markup.banner("info", "Now", progress.stage))
     st.progress(min(1.0, progress.fraction))
     st.button("Cancel", on_click=run.cancel)
     st.html(markup.meters((f"rank {rank.rank}", rank.step, rank.fraction) for rank in progress.ranks))

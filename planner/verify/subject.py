@@ -60,9 +60,9 @@ class Subject:
         address = parse_hub_address(self.hub)
         path = folder / address.file if address and address.file and address.file.endswith(".gguf") else folder
         checkpoint = open_checkpoint(path)
-        # With some layers only, files that are not needed were not fetched.
+        # With some layers only, files that are not needed were not fetched, and their headers come from the Hub.
         _require_undamaged(checkpoint, allowed=("missing-file",))
-        source = replace(self.plan.source, checkpoint=None if checkpoint.problems else checkpoint)
+        source = replace(self.plan.source, checkpoint=open_checkpoint(self.hub) if checkpoint.problems else checkpoint)
         return replace(self, plan=self.plan.replan(source=source), checkpoint=checkpoint)
 
     def download(self, only: Collection[str] | None = None) -> Path:
@@ -101,8 +101,8 @@ def _planned(source: ModelSource | None, plan_file: Path | None, keywords: Mappi
         return Subject(plan(source, **keywords))
     loaded = load_plan(plan_file)
     given, again = loaded.to_dict(), loaded.replan(source=source or loaded.source)
-    if source is None and _tensor_names(given) != _tensor_names(again.to_dict()):
-        # The plan was made from headers that fuse or stack otherwise than the config suggests.
+    if source is None and _stored_shapes(given) != _stored_shapes(again.to_dict()):
+        # The plan was made from headers that fuse, stack or transpose otherwise than the config suggests.
         headers = {
             name: TensorHeader(name, dtype, shape, "", 0, 0) for name, (dtype, shape) in tensors_of(given).items()
         }
@@ -114,8 +114,8 @@ def _planned(source: ModelSource | None, plan_file: Path | None, keywords: Mappi
     return Subject(again, given)
 
 
-def _tensor_names(document: Document) -> set[str]:
-    return {bare_name(tensor["name"]) for tensor in document["tensors"]}
+def _stored_shapes(document: Document) -> set[tuple[str | int, ...]]:
+    return {(bare_name(tensor["name"]), *tensor["shape"]) for tensor in document["tensors"]}
 
 
 def _what_is_loaded(made: Plan) -> list[Any]:

@@ -99,7 +99,7 @@ def test_the_parent_is_killed(tmp_path):
 
 
 def test_the_time_limit(tmp_path):
-    done = shardlens("verify", config_file(tmp_path, LONG), "--tp=2", "--time-limit=0.5", "-o", tmp_path / "out.json")
+    done = shardlens("verify", config_file(tmp_path, LLAMA), "--tp=2", "--time-limit=0.5", "-o", tmp_path / "out.json")
     assert done.returncode == 1 and "time limit of 0.5 s" in done.stdout
     assert json.loads((tmp_path / "out.json").read_text())["failure"]["kind"] == "time_limit"
 

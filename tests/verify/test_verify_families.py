@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from planner import LayoutError
+from planner import LayoutError, plan
 from planner.config.quantization_what_if import WHAT_IF
+from tests.families.tiny import save_tiny
 from tests.verify import models
 from tests.verify.models import assert_all_pass, config_file, detail, shardlens, small, statuses, verified
 
@@ -98,6 +99,33 @@ def test_a_forward_that_does_not_exist_is_not_run(tmp_path):
     report = verified(config_file(tmp_path, config), {"tp": 2})
     assert list(statuses(report).values()) == ["passed"] * 3 + ["not_run"] * 2
     assert report.ok and report.summary.startswith("Passed in part")
+
+
+def test_a_vision_tower_and_stacked_experts(tmp_path):
+    """The plan file keeps the checkpoint's own stacking, so it verifies again without the checkpoint."""
+    import transformers
+
+    from tests.families.test_more_families import MODELS
+
+    architecture, settings = MODELS["qwen3-vl-moe"]
+    model_class = getattr(transformers, architecture)
+    save_tiny(folder := tmp_path / "model", model_class.config_class(**settings), model_class)
+    made = plan(folder, tp=2, pp=2)
+    report = verified(folder, {"tp": 2, "pp": 2})
+    assert_all_pass(report)
+    first = made.to_dict()["ranks"][0]
+    assert report.ranks[0].parameter_bytes.measured == first["weight_bytes"] + first["vision_bytes"]
+    assert first["vision_bytes"]
+    (tmp_path / "plan.json").write_text(made.to_json())
+    assert_all_pass(verified(None, plan_file=tmp_path / "plan.json"))
+
+
+def test_mamba_layers_get_the_load_checks(tmp_path):
+    sizes = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "head_dim": 16}
+    config = small("nemotron_h", "NemotronHForCausalLM", hybrid_override_pattern="M-*M", **sizes)
+    report = verified(config_file(tmp_path, config), {"tp": 2})
+    assert list(statuses(report).values()) == ["passed"] * 3 + ["not_run"] * 2
+    assert report.checkpoint.layers == [0, 1, 2]
 
 
 def test_some_layers_one_rank_at_a_time(llama):

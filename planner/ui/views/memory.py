@@ -24,7 +24,9 @@ def show(visit: Visit) -> None:
         return
     st.html(summary.heading(view))
     _memory(visit, view)
-    widgets.section("Traffic", "One step's collectives. Counts and bytes are traced; times are estimated.")
+    widgets.section(
+        "Traffic", "One step's collectives. Counts and sizes come from the model's layers; times are estimated."
+    )
     phase = widgets.switch(visit, "phase", "Phase", ["decode", "prefill"])
     _traffic(view, phase)
     if view.layout.dp > 1 and view.model["experts"]:

@@ -77,7 +77,7 @@ def _expert(visit: Visit, view: PlanView, focus: Focus, rank: int) -> int:
 
     shards = list(view.shards(focus))
     expert = widgets.chosen(visit, "expert", experts(shard for shard in shards if rank in shard["ranks"]))
-    st.selectbox("Expert", experts(shards), **widgets.bound(visit, "expert", expert) | {"on_change": follow})
+    st.selectbox("Expert", experts(shards), key=widgets.bound(visit, "expert", expert)["key"], on_change=follow)
     return int(expert)
 
 

@@ -13,13 +13,13 @@ import numpy as np
 from layers.errors import ShardError
 from layers.parallel.layout import Layout
 from planner.config.model import prepare
+from planner.config.units import GIB
 from planner.cost.assessment import Assessment
 from planner.cost.capacity import Budget, Capacity
 from planner.cost.footprint import Footprint
 from planner.cost.hardware import resolve_hardware
 from planner.cost.overheads import Overheads, era
 from planner.cost.settings import LEAN_SAMPLER
-from planner.cost.units import GIB
 from planner.cost.workload import read_workload
 from planner.errors import InputError
 from planner.tracing.placement import place

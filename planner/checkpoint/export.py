@@ -22,9 +22,8 @@ from planner.checkpoint.export_files import PLAN_FILE, TIED_HEAD, file_metadata,
 from planner.checkpoint.headers import Checkpoint
 from planner.checkpoint.mapped import Stored, StoredTensors
 from planner.checkpoint.synthetic import in_batches
-from planner.config.limits import MIB
 from planner.config.source import CONFIG, SIDECARS
-from planner.config.units import format_bytes
+from planner.config.units import MIB, format_bytes
 from planner.errors import InputError
 from planner.tracing.result import Plan
 from planner.verify.feeding import feed

@@ -11,7 +11,8 @@ from typing import Any
 
 from planner.checkpoint.contents import BadHeader, FileHeader, HeaderCutOff, TensorHeader
 from planner.config.files import Files
-from planner.config.limits import MAX_HEADER_BYTES, MAX_TENSOR_AXES, MIB
+from planner.config.limits import MAX_HEADER_BYTES, MAX_TENSOR_AXES
+from planner.config.units import MIB
 from planner.errors import InputError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

@@ -48,10 +48,6 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 class StoredTensors(Mapping[str, Stored]):
     """A local checkpoint's tensors, under their own names or those that a model expects."""
 

@@ -10,8 +10,9 @@ from typing import Any, Protocol
 
 from planner.config.hub import HubFiles, parse_hub_address
 from planner.config.json_text import parse_json
-from planner.config.limits import MAX_CONFIG_BYTES, MIB
+from planner.config.limits import MAX_CONFIG_BYTES
 from planner.config.presets import PRESETS, find_preset
+from planner.config.units import MIB
 from planner.errors import InputError
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from planner.config import signatures
-from planner.config.limits import BYTES_PER_VALUE, MAX_CONFIG_BYTES, MAX_NESTING, MIB
+from planner.config.limits import BYTES_PER_VALUE, MAX_CONFIG_BYTES, MAX_NESTING
+from planner.config.units import MIB
 from planner.errors import InputError
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")

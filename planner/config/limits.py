@@ -1,6 +1,6 @@
 """Limits on input. Each lies above anything real, so that a slip or a damaged file is refused at once."""
 
-MIB = 2**20
+from planner.config.units import MIB
 
 MAX_CONFIG_BYTES = 16 * MIB  # real configs reach 4 MB
 BYTES_PER_VALUE = 16  # a file holds at most its limit in bytes over this many values; parsing is paid by the value

@@ -54,7 +54,12 @@ def _qwen3(*sizes: int, **fields: Any) -> Config:
 
 
 def _qwen3_moe(*sizes: int, expert_width: int, **fields: Any) -> Config:
-    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": expert_width}
+    experts = {
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": expert_width,
+        "decoder_sparse_step": 1,
+    }
     family = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
     return _qwen3(*sizes, **fields) | experts | family
 
@@ -122,6 +127,7 @@ _GPT2 = {
     "n_layer": 12,
     "n_embd": 768,
     "n_head": 12,
+    "scale_attn_weights": True,
     "n_positions": 1024,
     "vocab_size": 50257,
     "activation_function": "gelu_new",

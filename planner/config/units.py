@@ -1,9 +1,12 @@
-"""Quantities as people type them."""
+"""Quantities as people type and read them. Sizes are bytes in data and GiB on screen."""
 
 import re
 from decimal import Decimal
 
 from planner.errors import InputError
+
+MIB = 2**20
+GIB = 2**30
 
 _LENGTH = re.compile(r"(\d{1,3}(?:[,_ ]\d{3}){1,4}|\d{1,15}(?:\.\d{1,6})?)\s*([km]?)", re.IGNORECASE)
 _FACTORS = {"": 1, "k": 2**10, "m": 2**20}

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from planner.cost.units import GIB
+from planner.config.units import GIB
 
 Rate = Annotated[float, Field(ge=1e-3, le=1e7)]
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]

@@ -13,10 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from planner.config.json_text import read_json
 from planner.config.limits import MAX_RANKS
+from planner.config.units import GIB
+from planner.config.validation import validated
 from planner.cost.curves import Curve
 from planner.cost.gpus import DEFAULT_GPU, GPUS, Gpu, find_gpu
-from planner.cost.units import GIB
-from planner.cost.validation import validated
 from planner.errors import InputError
 
 FORMAT = "shardlens.hardware"

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from planner.config.units import format_bytes
+from planner.config.units import GIB, format_bytes
 from planner.cost.memory import Usage, pool_bytes
 from planner.cost.settings import Settings
 from planner.cost.startup_log import StartupLog
-from planner.cost.units import GIB
 
 _SAME_WEIGHTS = 0.15  # logged weights further than this from the traced ones are another model's, or another layout's
 _USUAL_MISS = 1.5 * GIB

@@ -15,6 +15,7 @@ from layers.parallel.layout import Layout
 from planner.config.limits import MAX_RANKS
 from planner.config.model import PreparedModel, prepare
 from planner.config.source import Source
+from planner.config.validation import validated
 from planner.cost import advice, ranking
 from planner.cost.assessment import Assessment
 from planner.cost.candidates import layouts_of, replica_sizes, share_layers
@@ -22,7 +23,6 @@ from planner.cost.footprint import Footprint
 from planner.cost.hardware import GpuChoice, Hardware, cards_listed, resolve_hardware
 from planner.cost.ranking import Option, layout_row
 from planner.cost.topology import nodes_needed
-from planner.cost.validation import validated
 from planner.cost.workload import Workload, read_workload
 from planner.errors import InputError
 from planner.tracing.placement import place

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from layers.cuts import ceil_div
 from layers.parallel.layout import Layout
+from planner.config.units import MIB
 from planner.cost.gpus import Gpu
 from planner.cost.shapes import ModelShape
-from planner.cost.units import MIB
 from planner.cost.workload import Workload
 from planner.errors import InputError
 

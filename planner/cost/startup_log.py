@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from planner.cost.validation import validated
+from planner.config.validation import validated
 from planner.errors import InputError
 
 MAX_LOG_CHARS = 8 * 2**20

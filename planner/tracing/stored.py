@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from planner.config.json_text import parse_json, read_json
-from planner.config.limits import MIB
-from planner.cost.validation import validated
+from planner.config.units import MIB
+from planner.config.validation import validated
 from planner.errors import InputError
 from planner.tracing.result import Plan
 from planner.tracing.schema import FORMAT, VERSION, PlanDocument

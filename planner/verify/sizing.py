@@ -8,8 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from planner.checkpoint.mapped import torch_dtype
-from planner.config.limits import MIB
-from planner.config.units import format_bytes
+from planner.config.units import MIB, format_bytes
 from planner.verify.audit import parameter_bytes
 from planner.verify.devices import Devices
 from planner.verify.regions import Document, Parameter, layer_kinds, parameters_of, tensors_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 from layers.attention.latent import LatentAttentionSpec
@@ -67,7 +67,7 @@ class Footprint:
         model, counts = self.placement.model, [len(stage) for stage in self.placement.stages]
         return None if counts == model.engine.partition(sum(counts), len(counts)) else counts
 
-    @property
+    @cached_property
     def model(self) -> ModelShape:
         return _model_shape(self.placement.model, self.placement.all_to_all)
 
@@ -118,7 +118,6 @@ class Footprint:
         return Footprint(place(model, self.layout, self.pp_partition, placement.pad, placement.all_to_all))
 
 
-@lru_cache(maxsize=4)
 def _model_shape(model: PreparedModel, all_to_all: bool) -> ModelShape:
     spec = model.spec
     blocks = [spec.blocks[layer] for layer in model.kinds]

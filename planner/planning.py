@@ -16,6 +16,7 @@ from planner.cost.footprint import Footprint
 from planner.cost.hardware import resolve_hardware
 from planner.cost.workload import read_workload
 from planner.errors import InputError
+from planner.garbage import collector_paused
 from planner.tracing.document import plan_document
 from planner.tracing.fixes import refusal
 from planner.tracing.placement import place
@@ -84,8 +85,9 @@ def plan(
         "all_to_all": bool(all_to_all),
     }
     try:
-        placement = place(model, layout, partition, bool(pad), bool(all_to_all))
-        assessment = Assessment(Footprint(placement), hardware, workload, replicas, path)
-        return Plan(plan_document(placement, assessment, options), placement)
+        with collector_paused():
+            placement = place(model, layout, partition, bool(pad), bool(all_to_all))
+            assessment = Assessment(Footprint(placement), hardware, workload, replicas, path)
+            return Plan(plan_document(placement, assessment, options), placement)
     except ShardError as error:
         raise refusal(model, layout, error, bool(pad)) from None

@@ -8,4 +8,4 @@ if ! command -v apt-get >/dev/null; then
 fi
 as_root=$([ "$(id -u)" = 0 ] || echo sudo)
 $as_root apt-get update -qq
-$as_root apt-get install -y -qq chromium
+$as_root apt-get install -y -qq --no-install-recommends chromium fonts-liberation >/dev/null

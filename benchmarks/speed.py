@@ -17,6 +17,7 @@ from planner.checkpoint.download import download_checkpoint
 from planner.config.presets import PRESETS
 
 SHARDLENS = str(Path(sys.executable).with_name("shardlens"))
+IMPORT_TORCH = (sys.executable, "-c", "import torch")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEAK = "; print(next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1])"
 
@@ -32,7 +33,15 @@ def seconds(work: Callable[[], object], repeats: int = 5) -> float:
 
 
 def command(*arguments: str) -> float:
-    return seconds(lambda: subprocess.run(arguments, check=True, capture_output=True))
+    start = time.perf_counter()
+    subprocess.run(arguments, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def cold(*arguments: str) -> float:
+    """In units of T. Each run has a T of its own, since a shared machine's speed drifts by a fifth in a minute."""
+    command(SHARDLENS, *arguments)
+    return median(command(SHARDLENS, *arguments) / command(*IMPORT_TORCH) for _ in range(7))
 
 
 def planning(source: Any, **layout: Any) -> float:
@@ -53,19 +62,20 @@ def allocated(source: Any, **layout: Any) -> int:
 
 def figures() -> list[tuple[str, float, float, str]]:
     """Each one's name, value, target and unit."""
-    unit = command(sys.executable, "-c", "import torch")
+    unit = seconds(lambda: command(*IMPORT_TORCH))
     print(f"T = {unit:.2f} s\n")
     weights = str(download_checkpoint(SMALL_MODEL))
+    searching = seconds(lambda: search("DeepSeek-V3", 32).to_dict(), 3)
     timed = [
-        ("`shardlens --help`", command(SHARDLENS, "--help"), 0.25),
-        ("`shardlens plan`, Llama-3.1-70B tp 8, cold", command(SHARDLENS, "plan", "Llama-3.1-70B", "--tp", "8"), 1.4),
-        ("a new layout and its JSON, warm, Llama-3.1-405B tp 16", planning("Llama-3.1-405B", tp=16), 0.05),
-        ("the same, DeepSeek-V3 tp 1 · dp 32 · ep 32", planning("DeepSeek-V3", dp=32, ep=32), 0.2),
-        ("full search, DeepSeek-V3 on 32 GPUs, warm", seconds(lambda: search("DeepSeek-V3", 32).to_dict(), 3), 2),
-        ("a changed control until the page is redrawn", redraw_seconds(), 0.7),
-        ("`shardlens verify`, SmolLM2 tp 3", command(SHARDLENS, "verify", weights, "--tp", "3"), 6),
+        ("`shardlens --help`", cold("--help"), 0.25),
+        ("`shardlens plan`, Llama-3.1-70B tp 8, cold", cold("plan", "Llama-3.1-70B", "--tp", "8"), 1.4),
+        ("a new layout and its JSON, warm, Llama-3.1-405B tp 16", planning("Llama-3.1-405B", tp=16) / unit, 0.05),
+        ("the same, DeepSeek-V3 tp 1 · dp 32 · ep 32", planning("DeepSeek-V3", dp=32, ep=32) / unit, 0.2),
+        ("full search, DeepSeek-V3 on 32 GPUs, warm", searching / unit, 2),
+        ("a changed control until the page is redrawn", redraw_seconds() / unit, 0.7),
+        ("`shardlens verify`, SmolLM2 tp 3", cold("verify", weights, "--tp", "3"), 6),
     ]
-    rows = [(name, value / unit, float(target), "T") for name, value, target in timed]
+    rows = [(name, value, float(target), "T") for name, value, target in timed]
     for name, layout in (("dp 32 · ep 32", {"dp": 32, "ep": 32}), ("tp 16", {"tp": 16})):
         rows.append((f"plan JSON, DeepSeek-V3 {name}", len(plan("DeepSeek-V3", **layout).to_json()) / 1e6, 1, "MB"))  # type: ignore[arg-type]
     planned = peak_megabytes("from planner import plan; plan('DeepSeek-V3', dp=64, ep=64).to_json()")

@@ -16,7 +16,7 @@ from planner.cost.gpus import GPUS, Gpu
 from planner.cost.hardware import Calibration, Hardware
 from planner.cost.traffic import links
 
-Basis = Literal["measured", "calibrated", "scaled", "extrapolated"]
+Basis = Literal["fitted", "calibrated", "scaled", "extrapolated"]
 
 # Nothing between nodes was measured. These are usual figures for NCCL over RDMA.
 NETWORK_LATENCY = 10e-6
@@ -114,7 +114,7 @@ def _inside_node(
         # Both engines replace NCCL's all-reduce by a kernel of their own, which is faster on small messages.
         curves = measured_curves()[name, "nccl" if engine == "torch" or op != "all_reduce" else "vllm"]
         scale = GPUS[name].intra_node_gb_s / card.intra_node_gb_s
-        basis = "measured" if name == card.name and scale == 1 else "scaled"
+        basis = "fitted" if name == card.name and scale == 1 else "scaled"
     # A send is timed as an exchange between two.
     alike = [curve for curve in curves if curve.op == ("all_to_all" if op == "send" else op)] or curves
     curve = min(alike, key=lambda curve: abs(math.log(curve.gpus / gpus)))

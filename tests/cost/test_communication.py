@@ -19,7 +19,7 @@ def test_tp_has_two_all_reduces_a_layer_and_one_for_the_embedding():
     for phase, tokens in (("prefill", 8192), ("decode", 4)):
         reductions, size = entries(document, phase, "all_reduce"), tokens * 8192 * 2
         assert sum(entry["count"] for entry in reductions) == 2 * 80 + 1
-        assert {(entry["message_bytes"], entry["timing"]) for entry in reductions} == {(size, "measured")}
+        assert {(entry["message_bytes"], entry["timing"]) for entry in reductions} == {(size, "fitted")}
         assert sum(entry["wire_bytes"] for entry in reductions) == 161 * size * 2 * 7 / 8
     assert [entry["message_bytes"] for entry in entries(document, "prefill", "all_gather")] == [128256 * 2]
     assert not any(entry["between_node_bytes"] for entry in document["communication"])

@@ -68,13 +68,13 @@ def test_a_measured_card_gives_its_published_times():
 
 
 def test_what_was_not_measured_says_so():
-    assert route("all_gather", (0,) * 4, H100, "vllm").basis == "measured"
+    assert route("all_gather", (0,) * 4, H100, "vllm").basis == "fitted"
     assert route("all_gather", (0,) * 6, H100, "vllm").basis == "scaled"
     slow, fast = (route("all_gather", (0, 0), GPUS[name], "vllm") for name in ("RTX-4090", "RTX-PRO-6000"))
     assert slow.basis == "scaled"
     assert slow.seconds(2**30) == pytest.approx(2 * fast.seconds(2**30))  # PCIe 4 against PCIe 5
     assert "unmeasured" in timing_warnings(resolve_hardware("MI300X"), {"scaled"})[0]
-    assert timing_warnings(resolve_hardware("H100"), {"measured"}) == []
+    assert timing_warnings(resolve_hardware("H100"), {"fitted"}) == []
 
 
 def test_a_rack_of_nvlink_is_not_charged_for_the_network():

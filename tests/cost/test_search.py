@@ -137,3 +137,11 @@ def test_the_command_prints_a_ranking_or_one_document(tmp_path):
     assert all(entry["layout"] and entry["reason"] for entry in document["refused"])
     text = CliRunner().invoke(build_app(), command).stdout
     assert "vllm serve MODEL_PATH --tensor-parallel-size 8" in text and "do not fit" in text
+
+
+def test_a_winner_that_holds_fewer_requests_says_which_layout_it_tied_with():
+    found = search(LLAMA_70B, 8, "H100")
+    roomiest = max(found.layouts, key=lambda entry: entry["requests"])
+    assert roomiest["requests"] > found.layouts[0]["requests"]
+    assert "within 5% tie" in found.findings[1]
+    assert f"{roomiest['label']} holds {roomiest['requests']} requests" in found.findings[1]

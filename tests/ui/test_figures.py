@@ -5,7 +5,7 @@ import pytest
 from layers.errors import BlockCut
 from planner import plan
 from planner.ui.figures.colours import ALARM, rank_colour
-from planner.ui.figures.costs import gather_figure, memory_figure
+from planner.ui.figures.costs import gather_figure, memory_figure, traffic_figure
 from planner.ui.figures.placement import experts_figure, heads_figure, layer_figure
 from planner.ui.figures.tensors import parameter_figure, refused_cut_figure, tensor_figure
 from planner.ui.plan_view import Focus, PlanView, experts_of
@@ -117,3 +117,15 @@ def test_every_tensor_can_be_drawn_with_its_parameter(model, keywords):
             assert (
                 entry["name"] in parameter_figure(view, view.destination(focus, rank), layer, rank).data[0].customdata
             )
+
+
+def test_traffic_of_many_ranks_is_summed_by_node(llama):
+    assert len(traffic_figure(llama, "decode").data[0].z) == 16
+    view = PlanView(plan("DeepSeek-V3", tp=8, dp=16, ep=128))
+    drawn = traffic_figure(view, "decode")
+    cells = drawn.data[0].z
+    assert (len(cells), drawn.layout.xaxis.title.text) == (128 // 8, "to node")
+    entries = [entry for entry in view.document["communication"] if entry["phase"] == "decode"]
+    within = sum(cells[node][node] for node in range(16))
+    for mebibytes, key in ((within, "within_node_bytes"), (sum(map(sum, cells)) - within, "between_node_bytes")):
+        assert mebibytes * 2**20 == pytest.approx(sum(entry[key] for entry in entries))

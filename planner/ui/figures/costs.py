@@ -18,6 +18,7 @@ from planner.ui.wording import count_text, ranks_text, seconds_text
 if TYPE_CHECKING:
     from layers.parallel.batch import GatherBuffer
 
+_MOST_LEGIBLE_RANKS = 64
 _PART_COLOURS = {
     "weights": "#3f55b5",
     "vision": "#8f6fd0",
@@ -87,24 +88,35 @@ def memory_figure(view: PlanView) -> go.Figure:
 
 
 def traffic_figure(view: PlanView, phase: str) -> go.Figure:
-    matrix = traffic_matrix(view.document, phase)
+    matrix, unit = traffic_matrix(view.document, phase), "rank"
+    nodes = [rank["memory"]["node"] for rank in view.ranks]
+    if len(matrix) > _MOST_LEGIBLE_RANKS and max(nodes) > 0:
+        matrix, unit = _between_nodes(matrix, nodes), "node"
     ticks = {"dtick": max(1, len(matrix) // 16), "tick0": 0, "constrain": "domain", "tickangle": 0}
     heatmap = {
         "type": "heatmap",
         "z": [[size / MIB for size in row] for row in matrix],
         "zmin": 0,
         "colorscale": [[0, "rgba(128,137,160,0.12)"], [1e-9, "rgba(79,107,220,0.35)"], [1, "rgba(70,100,240,1)"]],
-        "xgap": int(len(matrix) <= 64),
-        "ygap": int(len(matrix) <= 64),
+        "xgap": int(len(matrix) <= _MOST_LEGIBLE_RANKS),
+        "ygap": int(len(matrix) <= _MOST_LEGIBLE_RANKS),
         "colorbar": {"title": {"text": "MiB"}, "thickness": 10, "outlinewidth": 0},
-        "hovertemplate": "rank %{y} sends %{z:,.3f} MiB to rank %{x}<extra></extra>",
+        "hovertemplate": f"{unit} %{{y}} sends %{{z:,.3f}} MiB to {unit} %{{x}}<extra></extra>",
     }
     return figure(
         [heatmap],
         470,
-        xaxis={"title": {"text": "to rank"}, **ticks},
-        yaxis={"title": {"text": "from rank"}, "autorange": "reversed", "scaleanchor": "x", **ticks},
+        xaxis={"title": {"text": f"to {unit}"}, **ticks},
+        yaxis={"title": {"text": f"from {unit}"}, "autorange": "reversed", "scaleanchor": "x", **ticks},
     )
+
+
+def _between_nodes(matrix: Sequence[Sequence[int]], nodes: Sequence[int]) -> list[list[int]]:
+    summed = [[0] * (max(nodes) + 1) for _ in range(max(nodes) + 1)]
+    for sender, row in zip(nodes, matrix, strict=True):
+        for receiver, size in zip(nodes, row, strict=True):
+            summed[sender][receiver] += size
+    return summed
 
 
 def gather_figure(view: PlanView, tokens: Sequence[int], buffers: Mapping[str, GatherBuffer]) -> go.Figure:

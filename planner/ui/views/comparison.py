@@ -58,9 +58,10 @@ def show(visit: Visit, layouts: Sequence[Entry]) -> None:
 
 def _row(row: Entry) -> dict[str, object]:
     cells: dict[str, object] = {"": row["label"]}
-    for side in ("left", "right"):
-        text = "–" if row[side] is None else _UNITS[row["unit"]](row[side])
-        cells[side.capitalize()] = markup.Marked(f"✓ {text}", "good") if row["better"] == side else text
+    texts = {side: "–" if row[side] is None else _UNITS[row["unit"]](row[side]) for side in ("left", "right")}
+    better = row["better"] if texts["left"] != texts["right"] else None
+    for side, text in texts.items():
+        cells[side.capitalize()] = markup.Marked(f"✓ {text}", "good") if side == better else text
     return cells
 
 

@@ -23,7 +23,8 @@ def view_or_explain(visit: Visit) -> PlanView | None:
             st.button("Reset tokens per replica", on_click=visit.set, kwargs={"tokens_per_replica": None})
     except LayoutError as error:
         sizes = [f"{name} {visit.get(name)}" for name in ("tp", "dp", "ep", "pp", "dcp") if visit.get(name) != "1"]
-        st.html(markup.title(visit.source().name or "Your model", [" · ".join(sizes) or "tp 1"]))
+        chips = [" · ".join(sizes) or "tp 1", visit.get("quantization")]
+        st.html(markup.title(visit.source().name or "Your model", [chip for chip in chips if chip]))
         explain(visit, error)
     return None
 

@@ -126,8 +126,8 @@ def _figure(value: object) -> str:
 
 
 def _cluster(view: PlanView | None, checkpoint: str | None) -> None:
-    widgets.section("On your own GPUs", "Copy plan.json to each host and run its line. Host 0 writes report.json.")
     if view:
+        widgets.section("On your own GPUs", "Copy plan.json to each host and run its line. Host 0 writes report.json.")
         commands = torchrun_commands(view.layout.world_size, view.document["hardware"]["gpus_per_node"], checkpoint)
         hosts = [{"where": f"host {host}", "command": command} for host, command in enumerate(commands)]
         widgets.launch({"commands": hosts, "notes": ["Replace HOST_0 with the address of host 0."] * (len(hosts) > 1)})

@@ -135,3 +135,24 @@ def test_a_public_server_reads_no_local_path_and_starts_no_run(visit, checkpoint
         choose(page, "model", "Qwen3-8B")
         go_to(page, "Verify", "starts no runs")
         expect(page.get_by_role("button", name="Run verify")).to_have_count(0)
+
+
+def test_a_hub_model_is_inspected_and_verified_on_its_real_weights(visit):
+    page = visit("/inspect?model=HuggingFaceTB/SmolLM2-135M-Instruct&tp=3")
+    page.get_by_role("button", name="Use sidebar model").click()
+    shows(page, f"{30 * 9 + 2} tensors")  # nine in each layer, the embedding and the last norm
+    shows(page, "nothing wrong")
+    go_to(page, "Verify", "What a run checks")
+    page.get_by_text("Real weights").click()
+    shows(page, "downloaded first")
+    page.get_by_role("button", name="Run verify").click()
+    shows(page, "passes all 5 checks")
+    assert json.loads(download(page, "Download the report"))["checkpoint"]["kind"] == "real"
+
+
+def test_an_exported_plan_joins_the_comparison(visit):
+    page = visit("/search?model=Qwen3-8B&gpus=2")
+    page.get_by_role("button", name="Add an exported plan").click()
+    upload(page, "plan.json", plan("GPT-2", tp=4, gpu="L40S").to_json().encode(), page.get_by_test_id("stPopoverBody"))
+    expect(page.locator(".st-key-input_right input")).to_have_value("Kept 1: GPT-2, tp 4, L40S, vllm")
+    expect(main(page).get_by_role("cell", name="L40S")).to_be_visible()

@@ -35,7 +35,6 @@ class MergedColumnParallelRepeatedLinear(LinearBase):
         split = [split_width(size, "output", options) for size in column_output_sizes]
         parts = (*split, *map(Cut.whole, repeated_output_sizes))
         super().__init__(Geometry(parts, Cut.whole(input_size)), bias, **options)
-        self.num_column_parallel = len(split)
 
 
 class ColumnParallelBatchedLinear(Loadable):

@@ -114,7 +114,7 @@ def findings(ranked: Sequence[Option], objective: str) -> list[str]:
     found = [f"Best by {objective}: {_figures(best)}."]
     roomiest = max(ranked, key=lambda option: option.room)
     if objective == "capacity" and roomiest.room[0] > best.room[0]:
-        found.append(f"Capacities within {SAME_CAPACITY:.0%} tie, and the faster layout wins: {_figures(roomiest)}.")
+        found.append(f"Roomier but slower (capacities within {SAME_CAPACITY:.0%} tie): {_figures(roomiest)}.")
     other = rank_options(ranked, "latency" if objective == "capacity" else "capacity")[0]
     if other is not best:
         found.append(f"{'Fastest' if objective == 'capacity' else 'Most capacity'}: {_figures(other)}.")

@@ -2,13 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint wheel-check
+.PHONY: run test lint wheel-check chromium
 
 run: .venv/installed
 	$(BIN)/shardlens
 
-test: .venv/installed-dev
-	@sh scripts/ensure-chromium.sh
+test: .venv/installed-dev chromium
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -q -rs
 
 lint: .venv/installed-dev
@@ -16,9 +15,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-wheel-check: .venv/installed-dev
-	@sh scripts/ensure-chromium.sh
+wheel-check: .venv/installed-dev chromium
 	$(BIN)/python scripts/check_install.py
+
+chromium:
+	@sh scripts/ensure-chromium.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

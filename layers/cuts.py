@@ -72,6 +72,9 @@ class Geometry(NamedTuple):
     def is_split(self) -> bool:
         return any(cut.is_split for cut in (*self.parts, self.input))
 
+    def of_part(self, part: int) -> Geometry:
+        return Geometry((self.parts[part],), self.input)
+
     def presharded(self) -> Geometry:
         """The geometry of a checkpoint that holds just this rank's share."""
         return Geometry(tuple(Cut.whole(part.size) for part in self.parts), Cut.whole(self.input.size))

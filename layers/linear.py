@@ -132,7 +132,7 @@ class LinearBase(Loadable):
 
     def hold_part(self, stored: StoredTensor, part: int, name: str) -> None:
         """Create a parameter that belongs to one part alone."""
-        self.hold(stored, self.held_geometry._replace(parts=(self.held_geometry.parts[part],)), name=name)
+        self.hold(stored, self.held_geometry.of_part(part), name=name)
         self.part_of[name] = part
 
     def weight_loader(self, param: Tensor, loaded_weight: Tensor, shard_id: ShardId = None) -> None:

@@ -58,7 +58,7 @@ def _disk_dims(stored: StoredTensor, geometry: Geometry, part: int | None) -> Sh
     if stored.lengths:
         return (stored.lengths[(part or 0) % len(stored.lengths)],)
     if part is not None:
-        geometry = Geometry((geometry.parts[part],), geometry.input)
+        geometry = geometry.of_part(part)
     return tuple(
         axis if isinstance(axis, int) else sum(_on_disk(axis[0], cut.total) for cut in axis[1])
         for axis in _axes(stored, geometry)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
 
 from layers.parallel.layout import Layout
 from planner.config.limits import MAX_LAYERS, MAX_RANKS
+from planner.engines.profile import Engine
 from planner.errors import InputError
 
 
@@ -26,6 +29,11 @@ def read_layout(**sizes: object) -> Layout:
     return layout
 
 
+def layout_in(sizes: Mapping[str, Any]) -> Layout:
+    """From sizes that were checked before, among any other keys."""
+    return Layout(*(sizes.get(size.name, 1) for size in fields(Layout)))
+
+
 def read_partition(value: str | Sequence[int] | None, stages: int, layers: int) -> list[int] | None:
     """Each stage's number of layers, as a list or as "20,21,20"."""
     if value is None or value == "":
@@ -40,3 +48,8 @@ def read_partition(value: str | Sequence[int] | None, stages: int, layers: int) 
             f"but the model has {layers} layers and pp is {stages}."
         )
     return counts
+
+
+def check_pad(pad: bool, engine: Engine) -> None:
+    if pad and engine.name != "torch":
+        raise InputError(f"{engine} does not pad heads or widths on a GPU: pad needs the torch engine.")

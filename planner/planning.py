@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Any
 
 from layers.errors import ShardError
-from planner.arguments import read_count, read_layout, read_partition
+from planner.arguments import check_pad, read_count, read_layout, read_partition
 from planner.config.dtypes import dtype_name
 from planner.config.model import prepare
 from planner.config.source import Source
@@ -15,7 +15,6 @@ from planner.cost.assessment import Assessment
 from planner.cost.footprint import Footprint
 from planner.cost.hardware import resolve_hardware
 from planner.cost.workload import read_workload
-from planner.errors import InputError
 from planner.garbage import collector_paused
 from planner.tracing.document import plan_document
 from planner.tracing.fixes import refusal
@@ -70,8 +69,7 @@ def plan(
         dp_padding=dp_padding,
     )
     model = prepare(source, engine, dtype, kv_dtype, quantization)
-    if pad and model.engine.name != "torch":
-        raise InputError(f"{model.engine} does not pad heads or widths on a GPU: pad needs the torch engine.")
+    check_pad(pad, model.engine)
     partition = read_partition(pp_partition, layout.pp, len(model.spec.blocks))
     path = str(model_path) if model_path else model.source.hub_id
     options = {

@@ -74,9 +74,7 @@ class _KeysAndWeights(MergedColumnParallelLinear):
         self.key_codes, *scales = self.key_method.stored_tensors()
         if self.key_codes.dims != (OUTPUT, INPUT):
             raise ShardError(f"{keys}: {self.key_method.name} weights cannot be widened to join weights_proj")
-        self.scales = Constants(
-            *scales, geometry=self.geometry._replace(parts=self.geometry.parts[:1]), **build.plain(keys)
-        )
+        self.scales = Constants(*scales, geometry=self.geometry.of_part(0), **build.plain(keys))
 
     def sources(self) -> Iterator[Source]:
         keys, weights = super().sources()
@@ -85,7 +83,7 @@ class _KeysAndWeights(MergedColumnParallelLinear):
     def process_weights_after_loading(self) -> None:
         keys = self.get_parameter("weight")[: self.geometry.parts[0].size]
         tensors = {"weight": keys, **dict(self.scales.named_parameters())}
-        keys.copy_(self.key_method.local_weight(tensors, self.geometry._replace(parts=self.geometry.parts[:1])))
+        keys.copy_(self.key_method.local_weight(tensors, self.geometry.of_part(0)))
 
 
 class Indexer(nn.Module):

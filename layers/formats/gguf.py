@@ -16,7 +16,6 @@ from layers import loading
 from layers.cuts import Geometry
 from layers.errors import ConfigError, LoadError
 from layers.formats.base import LinearMethod
-from layers.formats.per_part import one_part
 from layers.formats.stored import INPUT, OUTPUT, Along, StoredTensor, metadata
 from layers.loadable import Held
 
@@ -155,8 +154,8 @@ class LazyGgufMethod(LinearMethod):
         for name, part in layer.part_of.items():
             if layer.get_parameter(name) is param and isinstance(param, UninitializedParameter):
                 method = self._typed(layer.get_parameter("qweight_type")[part])
-                method.check(one_part(layer.geometry, part), layer.prefix or "layer")
-                layer.held[name] = held = Held(method.stored_tensors()[0], one_part(layer.held_geometry, part))
+                method.check(layer.geometry.of_part(part), layer.prefix or "layer")
+                layer.held[name] = held = Held(method.stored_tensors()[0], layer.held_geometry.of_part(part))
                 param.materialize(loading.held_shape(*held), dtype=held.stored.dtype)
                 param.zero_()
 

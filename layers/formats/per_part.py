@@ -18,10 +18,6 @@ if TYPE_CHECKING:
     from layers.linear import LinearBase
 
 
-def one_part(geometry: Geometry, part: int) -> Geometry:
-    return Geometry((geometry.parts[part],), geometry.input)
-
-
 @dataclass(frozen=True)
 class PerPartMethod(LinearMethod):
     """Part i holds its tensors as `<name>_<i>`. The checkpoint stores the parts separately."""
@@ -51,7 +47,7 @@ class PerPartMethod(LinearMethod):
         if len(geometry.parts) != len(self.parts):
             raise ShardError(f"{layer}: {len(self.parts)} formats were given for {len(geometry.parts)} parts")
         for index, method in enumerate(self.parts):
-            method.check(one_part(geometry, index), layer)
+            method.check(geometry.of_part(index), layer)
 
     def create_weights(self, layer: LinearBase) -> None:
         if layer.options.get("stored_as") and len(layer.checkpoint_modules) != len(self.parts):
@@ -63,8 +59,8 @@ class PerPartMethod(LinearMethod):
     def part_weight(self, tensors: Mapping[str, Tensor], geometry: Geometry, part: int) -> Tensor:
         method = self.parts[part]
         own = {stored.name: tensors[f"{stored.name}_{part}"] for stored in method.stored_tensors()}
-        return method.local_weight(own, one_part(geometry, part)).float()
+        return method.local_weight(own, geometry.of_part(part)).float()
 
     def local_bias(self, bias: Tensor, geometry: Geometry) -> Tensor:
         pieces = bias.split([part.size for part in geometry.parts])
-        return torch.cat([self.parts[i].local_bias(piece, one_part(geometry, i)) for i, piece in enumerate(pieces)])
+        return torch.cat([self.parts[i].local_bias(piece, geometry.of_part(i)) for i, piece in enumerate(pieces)])

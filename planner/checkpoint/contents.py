@@ -35,6 +35,9 @@ class Problem:
     message: str
     cause: str
 
+    def __str__(self) -> str:
+        return f"{self.message} {self.cause}"
+
 
 @dataclass(frozen=True)
 class FileHeader:

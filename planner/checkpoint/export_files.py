@@ -60,7 +60,7 @@ def read_rank(folder: Path, plan: Mapping[str, Any], rank: int) -> tuple[dict[st
     for path in _rank_files(folder, plan, rank):
         file = open_checkpoint(path)
         if file.problems:
-            raise InputError(f"{file.problems[0].message} {file.problems[0].cause}")
+            raise InputError(str(file.problems[0]))
         if file.metadata.get("shardlens_format") == FORMAT:
             if (version := file.metadata.get("shardlens_version")) != str(VERSION):
                 raise InputError(f"{path.name} is an export of version {version!r}; Shardlens reads version {VERSION}.")

@@ -24,7 +24,7 @@ _OPTIONAL = {
 
 def gguf_config(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.problems and not checkpoint.tensors:
-        raise InputError(f"{checkpoint.problems[0].message} {checkpoint.problems[0].cause}")
+        raise InputError(str(checkpoint.problems[0]))
     family = str(checkpoint.metadata.get("general.architecture"))
     numbers = {
         key.removeprefix(family + "."): value

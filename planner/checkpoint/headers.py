@@ -58,7 +58,7 @@ def open_files(files: Files, name: str | None) -> Checkpoint:
             results = list(pool.map(lambda file: _read_file(files, file), listing.names))
     problems = [problem for _, problem in results if problem]
     if len(results) == 1 and problems and problems[0].kind == "bad-header":
-        raise InputError(f"{problems[0].message} {problems[0].cause}")
+        raise InputError(str(problems[0]))
 
     tensors: dict[str, TensorHeader] = {}
     metadata: dict[str, Any] = {}

@@ -17,15 +17,15 @@ from planner.checkpoint.expected import Expected, expected_tensors
 from planner.checkpoint.findings import SEVERITIES, Finding, Severity
 from planner.checkpoint.headers import open_files
 from planner.checkpoint.reads import Reads
-from planner.checkpoint.shape_causes import Replan, explain_shapes, explain_unbuildable, language_fields
+from planner.checkpoint.shape_causes import Replan, explain_shapes, explain_unbuildable
 from planner.checkpoint.tree import tensor_rows
 from planner.config.dtypes import declared_dtype, dtype_name
 from planner.config.files import locate
 from planner.config.hub import HubFiles
 from planner.config.model import PreparedModel, prepare, sentence
 from planner.config.quantization import read_quantization
-from planner.config.source import CONFIG, ModelSource, Source, read_config_beside, read_source
-from planner.config.units import format_bytes
+from planner.config.source import CONFIG, ModelSource, Source, language_fields, read_config_beside, read_source
+from planner.config.units import counted, format_bytes
 from planner.errors import InputError
 from planner.planning import plan
 
@@ -55,12 +55,12 @@ class Inspection:
         size = format_bytes(sum(tensor.nbytes for tensor in tensors.values()))
         errors, warnings = (sum(f.severity == severity for f in self.findings) for severity in ("error", "warning"))
         if errors:
-            verdict = _counted(errors, "error")
+            verdict = counted(errors, "error")
         elif self.source is None:
             verdict = "the files are whole, but were not compared with a config"
         else:
-            verdict = f"they match the config, with {_counted(warnings, 'warning')}" if warnings else "nothing wrong"
-        return f"{_counted(len(tensors), 'tensor')}, {size} in {_counted(len(files), 'file')}: {verdict}."
+            verdict = f"they match the config, with {counted(warnings, 'warning')}" if warnings else "nothing wrong"
+        return f"{counted(len(tensors), 'tensor')}, {size} in {counted(len(files), 'file')}: {verdict}."
 
     def reads(self, **keywords: Any) -> Reads:
         """What each rank reads under the layout that `plan()`'s keywords give."""
@@ -125,7 +125,7 @@ def _damage(checkpoint: Checkpoint) -> Iterator[Finding]:
     for kind in dict.fromkeys(problem.kind for problem in checkpoint.problems):
         first, *others = (problem for problem in checkpoint.problems if problem.kind == kind)
         names = ", ".join(problem.file for problem in others[:_FILES_NAMED]) + ", …" * (len(others) > _FILES_NAMED)
-        likewise = f" The same goes for {_counted(len(others), 'more file')}: {names}." if others else ""
+        likewise = f" The same goes for {counted(len(others), 'more file')}: {names}." if others else ""
         yield Finding("error", kind, first.message + likewise, first.cause, file=first.file)
 
 
@@ -154,7 +154,3 @@ def _compare(
     if misshapen := [t for t in expected if t.header and t.is_misshapen and t.header.name not in comparison.explained]:
         yield from explain_shapes(misshapen, model, replan)
     yield from others
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -12,6 +12,7 @@ from planner.checkpoint.expected import Expected
 from planner.checkpoint.findings import Finding, describe
 from planner.checkpoint.tree import fold_numbers
 from planner.config.model import PreparedModel
+from planner.config.source import language_fields
 
 Config = dict[str, Any]
 Replan = Callable[[Config], list[Expected]]  # another config's tensors, and none if it does not build
@@ -55,10 +56,6 @@ class _Edit(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.field} = {self.new} (the config has {'none' if self.old is None else self.old})"
-
-
-def language_fields(config: Config) -> Config:
-    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
 def explain_shapes(misshapen: list[Expected], model: PreparedModel, replan: Replan) -> Iterator[Finding]:

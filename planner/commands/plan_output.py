@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from layers.cuts import ceil_div
 from planner.config.units import format_bytes
 from planner.errors import InputError
 from planner.tracing.result import Plan
@@ -21,7 +22,7 @@ def print_summary(plan: Plan) -> None:
     console.print(plan.verdict, style="bold", soft_wrap=True)
     table = Table(*COLUMNS, box=None, header_style="dim", pad_edge=False)
     ranks = document["ranks"]
-    step = -(-len(ranks) // SHOWN_RANKS)
+    step = ceil_div(len(ranks), SHOWN_RANKS)
     for rank in ranks[::step]:
         copies = f" ×{rank['kv_replicas']}" if rank["kv_replicas"] > 1 else ""
         table.add_row(

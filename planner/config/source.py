@@ -99,6 +99,10 @@ def read_config_beside(files: Files, checkpoint: Checkpoint | None) -> ModelSour
     return ModelSource(require_model_config(read_json_from(files, CONFIG), CONFIG), _read_sidecars(files))
 
 
+def language_fields(config: dict[str, Any]) -> dict[str, Any]:
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
+
+
 def _from_folder(files: LocalFiles, name: str | None) -> ModelSource:
     checkpoint, damage = None, None
     if name is not None or has_weights(files):

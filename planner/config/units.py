@@ -27,3 +27,7 @@ def format_bytes(count: float) -> str:
         if count >= 2**power:
             return f"{count / 2**power:,.2f} {unit}"
     return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

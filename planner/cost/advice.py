@@ -11,7 +11,7 @@ from layers.cuts import ceil_div
 from layers.errors import ShardError
 from layers.parallel.layout import Layout
 from planner.config.limits import MAX_RANKS
-from planner.config.units import format_bytes
+from planner.config.units import counted, format_bytes
 from planner.cost.candidates import usual_layouts
 from planner.cost.capacity import Capacity
 from planner.cost.gpus import GPUS
@@ -27,10 +27,6 @@ _USEFUL_CONTEXT = 256
 _SMALL_BATCH = 2048
 _LARGER_CARDS = ("H100-80GB", "H200", "B200")
 _DOUBLINGS = 8
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def summary(capacity: Capacity) -> str:

@@ -155,7 +155,7 @@ class Assessment:
                 "gpus": self.gpus,
                 "starts": capacity.starts,
                 "kv_tokens": capacity.kv_tokens,
-                "total_kv_tokens": capacity.kv_tokens * capacity.copies,
+                "total_kv_tokens": capacity.total_kv_tokens,
                 "requests": capacity.requests,
                 "longest_context": capacity.longest_context,
                 "tightest_rank": capacity.tightest.ranks[0],

@@ -123,6 +123,10 @@ class Capacity:
         """Those of one attention replica."""
         return self.loads * min((budget.tokens(self.length) for budget in self.budgets if budget.pool), default=0)
 
+    @property
+    def total_kv_tokens(self) -> int:
+        return self.kv_tokens * self.copies
+
     @cached_property
     def requests(self) -> int | None:
         """At full length, over all replicas. None where nothing is cached, so that memory sets no limit."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from layers.parallel.layout import Layout
+from planner.arguments import layout_in
 from planner.cost.memory import PARTS
 
 PlanDict = Mapping[str, Any]
@@ -19,14 +19,10 @@ def _wire(phase: str, key: str) -> Callable[[PlanDict], int]:
     return lambda plan: sum(entry[key] for entry in plan["communication"] if entry["phase"] == phase)
 
 
-def _layout(plan: PlanDict) -> str:
-    return str(Layout(**{name: plan["layout"].get(name, 1) for name in ("tp", "pp", "dp", "ep", "dcp")}))
-
-
 # Label, unit, how to read it, and whether more is better (None where neither is).
 _ROWS: list[tuple[str, str, Callable[[PlanDict], Any], bool | None]] = [
     ("Engine", "text", lambda plan: f"{plan['engine']['name']} {plan['engine']['version']}", None),
-    ("Layout", "text", _layout, None),
+    ("Layout", "text", lambda plan: str(layout_in(plan["layout"])), None),
     ("GPU", "text", lambda plan: plan["hardware"]["gpu"], None),
     ("GPUs", "count", lambda plan: plan["capacity"]["gpus"], False),
     ("Fits", "flag", lambda plan: plan["fits"], True),

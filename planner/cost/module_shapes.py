@@ -134,7 +134,7 @@ def _cache(cache: LayerCache, block: Block) -> Cache:
 
 
 def _elements(geometry: Geometry) -> int:
-    return sum(part.size for part in geometry.parts) * geometry.input.size
+    return geometry.output_size * geometry.input.size
 
 
 def _bytes(module: nn.Module) -> int:

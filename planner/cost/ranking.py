@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from layers.parallel.layout import Layout
-from planner.cost.advice import counted, describe, label
+from planner.config.units import counted
+from planner.cost.advice import describe, label
 from planner.cost.assessment import Assessment
 
 # Capacities this close count as equal, and the faster layout goes first: the overheads are estimates.
@@ -30,9 +31,9 @@ class Option:
     def decode_seconds(self) -> float:
         return self.assessment.roofline("decode")["seconds"]
 
-    @cached_property
+    @property
     def total_kv_tokens(self) -> int:
-        return self.assessment.kv_tokens * self.assessment.capacity.copies
+        return self.assessment.capacity.total_kv_tokens
 
     @cached_property
     def room(self) -> tuple[int, int]:

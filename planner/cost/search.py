@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from layers.cuts import ceil_div
 from layers.errors import ShardError
 from layers.parallel.layout import Layout
+from planner.arguments import check_pad
 from planner.config.limits import MAX_RANKS
 from planner.config.model import PreparedModel, prepare
 from planner.config.source import Source
@@ -98,8 +99,7 @@ def search(
     if offered.mixed and len(offered.cards) != gpus:
         raise InputError(f"gpu lists {len(offered.cards)} cards, but gpus is {gpus}.")
     prepared = prepare(source, **model)
-    if pad and prepared.engine.name != "torch":
-        raise InputError(f"{prepared.engine} does not pad heads or widths on a GPU: pad needs the torch engine.")
+    check_pad(pad, prepared.engine)
     trials = _Trials(prepared, offered, workload, goal, str(model_path) if model_path else prepared.source.hub_id)
     trials.run()
 

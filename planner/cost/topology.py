@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layers.cuts import ceil_div
 from layers.parallel.layout import Layout
 
 
@@ -37,5 +38,5 @@ def rank_nodes(engine: str, layout: Layout, gpus_per_node: int) -> list[int]:
 def nodes_needed(engine: str, layout: Layout, replicas: int, gpus_per_node: int) -> int:
     """Small replicas share a node, and none straddles two."""
     if layout.world_size <= gpus_per_node:
-        return -(-replicas // (gpus_per_node // layout.world_size))
+        return ceil_div(replicas, gpus_per_node // layout.world_size)
     return replicas * layout.world_size // ranks_per_node(engine, layout, gpus_per_node)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from layers.parallel.batch import Batch, gather_buffer
 from layers.parallel.layout import Layout
+from planner.arguments import layout_in
 from planner.config.source import ModelSource
 from planner.errors import InputError
 from planner.tracing.shards import Shard, expand_shards
@@ -29,8 +30,7 @@ class Plan:
 
     @property
     def layout(self) -> Layout:
-        sizes = self._document["layout"]
-        return Layout(sizes["tp"], sizes["pp"], sizes["dp"], sizes["ep"], sizes.get("dcp", 1))
+        return layout_in(self._document["layout"])
 
     @property
     def verdict(self) -> str:

@@ -8,10 +8,12 @@ from dataclasses import fields, is_dataclass
 from math import lcm
 from typing import Any
 
+from layers.cuts import ceil_div
 from layers.embedding import VOCABULARY_MULTIPLE
 from layers.models.spec import ModelSpec
 from layers.moe.router import RouterSpec
 from layers.parallel.layout import Layout
+from planner.config.source import language_fields
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _SMALLEST_VOCABULARY = 2048
@@ -22,7 +24,7 @@ def smaller_configs(
 ) -> Iterator[tuple[dict[str, Any], list[str]]]:
     """Ever smaller configs, each with its reductions in words: first the vocabulary, then the experts."""
     config = copy.deepcopy(dict(config))
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text = language_fields(config)
     said: dict[str, str] = {}
     for vocabulary in _halvings(spec.vocab, VOCABULARY_MULTIPLE * layout.stage_size, _SMALLEST_VOCABULARY):
         text["vocab_size"] = vocabulary
@@ -33,7 +35,7 @@ def smaller_configs(
     if router is None or not keys:
         return
     # Each group of experts needs two to be ranked by, and the best groups must still hold a token's choices.
-    fewest = max(layout.ep, router.groups * max(2, -(-router.top_k // router.top_groups)), router.top_k + 1)
+    fewest = max(layout.ep, router.groups * max(2, ceil_div(router.top_k, router.top_groups)), router.top_k + 1)
     for experts in _halvings(router.experts, lcm(layout.ep, router.groups), fewest):
         text.update(dict.fromkeys(keys, experts))
         said["experts"] = f"The experts of each layer were reduced from {router.experts} to {experts}."

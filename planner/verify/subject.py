@@ -138,4 +138,4 @@ def _local_weights(source: ModelSource, path: Path | None) -> Checkpoint | None:
 def _require_undamaged(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> None:
     for problem in checkpoint.problems:
         if problem.kind not in allowed:
-            raise InputError(f"{problem.message} {problem.cause}")
+            raise InputError(str(problem))

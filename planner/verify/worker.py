@@ -20,8 +20,8 @@ from layers.loadable import loadables
 from layers.models.model import Model
 from layers.parallel.batch import Batch
 from layers.parallel.group import Call
-from layers.parallel.layout import Layout
 from layers.parallel.mesh import Mesh
+from planner.arguments import layout_in
 from planner.checkpoint.mapped import Stored
 from planner.config.model import prepare
 from planner.config.source import ModelSource
@@ -59,7 +59,7 @@ class Job:
         """Made anew in each process, without the tracing that a whole plan would repeat for every rank."""
         given = self.keywords.get
         model = prepare(self.source, self.keywords["engine"], given("dtype"), given("kv_dtype"), given("quantization"))
-        layout = Layout(*(given(name, 1) for name in ("tp", "pp", "dp", "ep", "dcp")))
+        layout = layout_in(self.keywords)
         return place(model, layout, given("pp_partition"), given("pad", False), given("all_to_all", False))
 
 

@@ -6,12 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from layers.errors import ShardError
-from layers.models.spec import ModelSpec
-from layers.parallel.layout import Layout
 from planner.config.quantization import Quantization
 from planner.engines.families.multimodal import QWEN_SGLANG_RENAMES, QWEN_VLLM_RENAMES, sglang_qwen_tower
-from planner.engines.families.text import check_experts_outnumber_ranks
+from planner.engines.families.text import check_experts_outnumber_ranks, check_experts_outnumber_tp
 from planner.engines.profile import FamilyRules, Renames
 
 # vLLM's kernel for compressed attention takes 64 or 128 heads, so a rank's sinks are padded to one of those.
@@ -35,11 +32,6 @@ MIMO_RENAMES: Renames = ((r"\.sinks$", ".attention_sink_bias"),)
 FLAT_ATTENTION: Renames = ((r"\.self_attn\.", "."),)
 
 
-def _check_vllm_qwen(spec: ModelSpec, layout: Layout) -> None:
-    if 0 < spec.experts < layout.tp:
-        raise ShardError(f"{spec.experts} routed experts are fewer than tp {layout.tp}")
-
-
 def _vllm_misreads_deepseek_v4(quantization: Quantization) -> list[str]:
     config, found = quantization.config, []
     if config.get("model_type") != "deepseek_v4" and "auto_map" not in config:
@@ -55,13 +47,15 @@ def _vllm_misreads_deepseek_v4(quantization: Quantization) -> list[str]:
 VLLM_QWEN3_5 = FamilyRules(
     {"attention_reduce_scatters": True, "whole_gates_in_formats": ("awq", "gptq")},
     renames=QWEN_VLLM_RENAMES,
-    check=_check_vllm_qwen,
+    check=check_experts_outnumber_tp,
     shares_tokens=True,
 )
 VLLM_QWEN3_5_TEXT = replace(VLLM_QWEN3_5, renames=(), recorded=False)
 VLLM = {
     "qwen3_next": FamilyRules(
-        {"attention_reduce_scatters": True, "reads_state_dtype": False}, check=_check_vllm_qwen, shares_tokens=True
+        {"attention_reduce_scatters": True, "reads_state_dtype": False},
+        check=check_experts_outnumber_tp,
+        shares_tokens=True,
     ),
     "qwen3_5": VLLM_QWEN3_5,
     "qwen3_5_moe": VLLM_QWEN3_5,

@@ -34,7 +34,7 @@ def check_experts_outnumber_ranks(spec: ModelSpec, layout: Layout) -> None:
         raise ShardError(f"{spec.experts} routed experts are fewer than the {layout.stage_size} ranks of a stage")
 
 
-def _check_experts_outnumber_tp(spec: ModelSpec, layout: Layout) -> None:
+def check_experts_outnumber_tp(spec: ModelSpec, layout: Layout) -> None:
     if 0 < spec.experts < layout.tp:
         raise ShardError(f"{spec.experts} routed experts are fewer than tp {layout.tp}")
 
@@ -76,13 +76,13 @@ VLLM = {
             (r"\.shared_expert\.", ".experts._shared_experts._layer.shared_experts."),
         ),
     ),
-    "qwen3_moe": FamilyRules(check=_check_experts_outnumber_tp, shares_tokens=True),
+    "qwen3_moe": FamilyRules(check=check_experts_outnumber_tp, shares_tokens=True),
     "deepseek_v2": VLLM_DEEPSEEK,
     "deepseek_v3": VLLM_DEEPSEEK,
     "deepseek_v32": VLLM_SPARSE_DEEPSEEK,
     "glm_moe_dsa": VLLM_SPARSE_DEEPSEEK,
     "glm4_moe": FamilyRules({"router_dtype": torch.float32}),
-    "minimax_m2": FamilyRules({"router_dtype": torch.float32}, check=_check_experts_outnumber_tp),
+    "minimax_m2": FamilyRules({"router_dtype": torch.float32}, check=check_experts_outnumber_tp),
     "gpt_oss": FamilyRules(
         renames=((r"\.embed_tokens\.", ".embedding."), (r"\.self_attn\.", ".attn.")),
         check=_check_vllm_gpt_oss,

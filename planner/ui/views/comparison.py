@@ -76,7 +76,6 @@ def _keep(visit: Visit, view: PlanView) -> None:
 def _add_upload(visit: Visit) -> None:
     if file := st.session_state["compared"]:
         try:
-            stored = planner.load_plan(file.getvalue())
-            _keep(visit, PlanView(planner.plan(stored.source, **stored.keywords)))
+            _keep(visit, PlanView(planner.load_plan(file.getvalue()).replan()))
         except (InputError, LayoutError) as error:
             st.session_state["compared_error"] = str(error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import streamlit as st
 
-from planner.config.units import format_bytes
+from planner.config.units import counted, format_bytes
 from planner.cost.workload import read_workload
 from planner.errors import InputError
 from planner.ui import markup, summary, widgets
@@ -80,7 +80,7 @@ def _traffic(view: PlanView, phase: str) -> None:
     within, between = (
         format_bytes(sum(e[key] for e in entries)) for key in ("within_node_bytes", "between_node_bytes")
     )
-    size = f"{max(step['tokens']):,} token{'s' * (max(step['tokens']) > 1)}, mostly {step['bound']}"
+    size = f"{counted(max(step['tokens']), 'token')}, mostly {step['bound']}"
     figures = [
         Stat(f"A {phase} step", seconds_text(step["seconds"]), size, "lower bound"),
         Stat("In collectives", seconds_text(step["communication_seconds"]), "Of that step", "estimated"),

@@ -20,6 +20,10 @@ class LatentMoeSpec(MoeSpec):
     hidden: int
     projection_bias: bool = False
 
+    @property
+    def input_size(self) -> int:
+        return self.hidden
+
     def build(self, build: Build, prefix: str) -> LatentMoe:
         return LatentMoe(self, build, prefix)
 
@@ -28,7 +32,6 @@ class LatentMoe(Moe):
     def __init__(self, spec: LatentMoeSpec, build: Build, prefix: str) -> None:
         super().__init__(spec, build, prefix)
         latent, bias = spec.experts.hidden, spec.projection_bias
-        self.router = spec.router.build(build, spec.hidden, prefix)
         self.narrowing = ReplicatedLinear(spec.hidden, latent, bias, **build.linear(f"{prefix}.fc1_latent_proj"))
         self.widening = ReplicatedLinear(latent, spec.hidden, bias, **build.linear(f"{prefix}.fc2_latent_proj"))
 

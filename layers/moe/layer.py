@@ -31,6 +31,10 @@ class MoeSpec:
     shared_name: str = "shared_experts"
     shared_gate: bool = False
 
+    @property
+    def input_size(self) -> int:
+        return self.experts.hidden
+
     def build(self, build: Build, prefix: str) -> Moe:
         return Moe(self, build, prefix)
 
@@ -39,7 +43,7 @@ class Moe(FeedForward):
     def __init__(self, spec: MoeSpec, build: Build, prefix: str) -> None:
         super().__init__()
         self.spec, self.scope = spec, SCOPES[build.habits.dispatch]
-        hidden, shared = spec.experts.hidden, f"{prefix}.{spec.shared_name}"
+        hidden, shared = spec.input_size, f"{prefix}.{spec.shared_name}"
         self.router = spec.router.build(build, hidden, prefix)
         fused = self._can_fuse(build, prefix, shared)
         self.experts = FusedExperts(spec.experts, build, f"{prefix}.experts", shared if fused else None)

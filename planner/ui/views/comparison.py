@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import streamlit as st
@@ -33,20 +32,20 @@ _MOST_KEPT = 8
 
 def show(visit: Visit, layouts: Sequence[Entry]) -> None:
     widgets.section("Compare two plans", "Keep the current plan to compare it with another model, GPU or engine.")
-    plans: dict[str, Callable[[], Plan]] = {}
+    plans: dict[str, Plan | Entry] = {}  # a search's layouts are planned only when chosen
     current = None
     with suppress(InputError, LayoutError):  # a refused layout is not on offer
         current = visit.view()
-        plans[f"Current: {current.layout}"] = lambda: visit.view().plan
-    plans |= {name: partial(visit.kept.__getitem__, name) for name in visit.kept}
+        plans[f"Current: {current.layout}"] = current.plan
+    plans |= visit.kept
     for place, entry in enumerate(layouts):
-        plans[f"#{place + 1} · {entry['label']}"] = partial(planner.plan, visit.source(), **entry["keywords"])
+        plans[f"#{place + 1} · {entry['label']}"] = entry["keywords"]
     if names := list(plans):
         sides = {}
         for side, column, fallback in zip(("left", "right"), st.columns(2), (names * 2)[:2], strict=True):
             with column:
                 sides[side] = widgets.choice(visit, side, side.capitalize(), names, fallback)
-        rows = compare(*(plans[name]().to_dict() for name in sides.values()))
+        rows = compare(*(_planned(visit, side, plans[name]).to_dict() for side, name in sides.items()))
         st.html(markup.table([_row(row) for row in rows], ["Left", "Right"]))
     with st.container(horizontal=True):
         st.button("Keep the current plan", disabled=current is None, on_click=_keep, args=(visit, current))
@@ -54,6 +53,13 @@ def show(visit: Visit, layouts: Sequence[Entry]) -> None:
             st.file_uploader("plan.json", key="compared", on_change=_add_upload, args=(visit,))
     if error := st.session_state.pop("compared_error", None):
         widgets.problem(error)
+
+
+def _planned(visit: Visit, side: str, choice: Plan | Entry) -> Plan:
+    if not isinstance(choice, dict):
+        return choice
+    source = visit.source()
+    return visit.remember(f"compared {side}", (source, choice), lambda: planner.plan(source, **choice))
 
 
 def _row(row: Entry) -> dict[str, object]:

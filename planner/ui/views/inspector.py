@@ -136,6 +136,7 @@ def _values(visit: Visit, found: Inspection) -> None:
     picture, index = sample_values(found.checkpoint, tensor), 0
     if picture.slices > 1:
         index = int(widgets.choice(visit, "slice", "Slice of axis 0", [str(n) for n in range(picture.slices)]))
+    if index:
         picture = sample_values(found.checkpoint, tensor, index)
     try:
         reads = _reads(visit, found)
